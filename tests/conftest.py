@@ -1,6 +1,6 @@
 import pytest
 
-pytest_plugins = ["tests.support.cluster", "tests.support.redis"]
+pytest_plugins = ["tests.support.cluster", "tests.support.redis", "tests.support.tiers"]
 
 # The groups that take longest. One that began late would keep the other workers waiting.
 LONGEST = ("operator", "e2e")
