@@ -46,7 +46,7 @@ def _test(args: argparse.Namespace) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The shell stays, as that first process, to reap the orphans of servers that tests kill.
     reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
-    pytest = [sys.executable, "-m", "pytest", *SHARING, *args.pytest_args]
+    pytest = [sys.executable, "-m", "pytest", *SHARING, "-m", "not wide", *args.pytest_args]
     _unshare("--user", "--map-current-user", *OWN_PIDS, *reaper, *pytest)
 
 

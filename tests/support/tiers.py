@@ -27,6 +27,7 @@ def tier_of(item):
 def pytest_configure(config):
     for tier, meaning in TIERS.items():
         config.addinivalue_line("markers", f"{tier}: {meaning}")
+    config.addinivalue_line("markers", "wide: a wide matrix or a long run; `make test` omits it")
     if config.option.markexpr == "unit":
         sys.addaudithook(_refuse_processes)
 
