@@ -24,7 +24,7 @@ from tests.support.processes import eventually
 STAND_IN = Path(__file__).with_name("stand_in")
 ENGINE = "localhost/stand-in:1"
 SID = "SecureInferenceDeployment"
-KEYS = {"acme": "sk-Aq81vN3xT0", "zephyr": "sk-Zr57mK2bW9"}
+KEYS = {"acme": "sk-Aq81vN3xT0pLw6Rc", "zephyr": "sk-Zr57mK2bW9hJd4Ue"}
 SHARED_STORE = "redis://kv-store.default:6379"
 PATIENCE = 180
 RESTRICTED = {
@@ -61,6 +61,10 @@ def merged(base, change):
         return change
     both = base | {key: merged(base.get(key), value) for key, value in change.items()}
     return {key: value for key, value in both.items() if value is not None}
+
+
+def encoded(text):
+    return base64.b64encode(text.encode()).decode()
 
 
 def manifest(name="chat", **spec):
@@ -126,10 +130,7 @@ class Space:
         self.api.call("DELETE", path(kind, self.name, name))
 
     def put_secret(self, name, entries):
-        data = {
-            key: value and base64.b64encode(value.encode()).decode()
-            for key, value in entries.items()
-        }
+        data = {key: value and encoded(value) for key, value in entries.items()}
         if self.get("Secret", name):
             self.patch("Secret", name, {"data": data})
         else:
@@ -203,6 +204,12 @@ class Space:
 
     def pods(self):
         return self.list("Pod", labelSelector="kvseal.io/name=chat")
+
+    def admin(self, pod, route):
+        """Read a route of a pod's admin port, with the token that the pod's annotation gives."""
+        token = pod["metadata"].get("annotations", {}).get("kvseal.io/admin-token")
+        url = f"{path('Pod', self.name, pod['metadata']['name'])}:8001/proxy{route}"
+        return self.api.text(url, {"token": token} if token else None)
 
     def lifetimes(self):
         """What would change if any serving pod were replaced, or any container restarted."""

@@ -8,7 +8,7 @@ import yaml
 from redis import Redis
 
 from devcluster.setup.cache import CHECKOUT
-from tests.operator.space import SID, manifest, until
+from tests.operator.space import KEYS, SID, manifest, until
 
 EXAMPLES = CHECKOUT / "examples"
 CHILDREN = [
@@ -72,7 +72,7 @@ def test_an_object_that_is_not_ours_is_never_taken_over(space, kind, name, field
 
 
 def test_a_secret_in_another_namespace_is_not_found(live, space):
-    live.put_secret("elsewhere", {"acme": "sk-1"})
+    live.put_secret("elsewhere", {"acme": KEYS["acme"]})
     space.apply(identity={"apiKeys": {"secretName": "elsewhere"}})
     assert "Secret elsewhere, which does not exist" in space.reaches("Stalled", "NotFound")
 

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.operator.space import until
 
 ISSUER = "https://login.example.com"
-GATEWAY_KEY = "sk-Gw62hB7cLq"
+GATEWAY_KEY = "sk-Gw62hB7cLq8sYn3A"
 
 
 def test_tokens_name_tenants_and_new_settings_start_cold_with_no_restart(space):

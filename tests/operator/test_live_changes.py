@@ -183,8 +183,8 @@ def test_a_blocked_tenant_is_refused_and_purged(live):
 
 
 def test_a_tenant_whose_key_is_removed_is_purged(live):
-    key = {"Authorization": "Bearer sk-Lv40pQ9sEe"}
-    live.put_secret("tenants", {"leaver": "sk-Lv40pQ9sEe"})
+    key = {"Authorization": "Bearer sk-Lv40pQ9sEe7tXk2M"}
+    live.put_secret("tenants", {"leaver": "sk-Lv40pQ9sEe7tXk2M"})
     live.poke()
     until(lambda: "leaver" in live.status["tenants"])
     until(lambda: not any(live.refusal(headers=key) for _ in range(12)))

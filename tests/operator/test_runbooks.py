@@ -146,9 +146,9 @@ def test_a_region_move_waits_for_a_node_there_and_purges_the_old_store(
 
 
 def test_a_leaked_key_stops_working(chat, follow, tmp_path):
-    ring, new = chat.ring(), {"Authorization": "Bearer sk-Nw93dF4hYu"}
+    ring, new = chat.ring(), {"Authorization": "Bearer sk-Nw93dF4hYu5gBz8C"}
     assert chat.caches()
-    (tmp_path / "new-key.txt").write_text("sk-Nw93dF4hYu\n")
+    (tmp_path / "new-key.txt").write_text("sk-Nw93dF4hYu5gBz8C\n")
     follow("Leaked key")
     until(lambda: chat.refusal("acme") == 401)
     assert not chat.ask(headers=new)["hit"]

@@ -12,7 +12,7 @@ from devcluster.node.images import push
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator.plan.digest import digest_of
 from tests.operator.space import ENGINE, STAND_IN, stand_in_image, until, write_model
-from tests.operator.test_deadlines import World
+from tests.operator.world import World
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

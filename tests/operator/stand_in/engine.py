@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 from aiohttp import web
@@ -47,7 +48,10 @@ loaded, first_policy = versions(), pod.policy()
 store = pod.store_url and Entries.connect(
     pod.store_url, ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
 )
-cached, held, purged, faults = set(), [], [], []
+cached, held, faults = set(), [], []
+purged = Counter()  # by tenant label
+labels = {}  # by signed salt
+scrubbing = True
 routes = web.RouteTableDef()
 
 
@@ -76,35 +80,46 @@ async def metrics(_):
 
 @routes.get("/kvseal/status")
 async def status(_):
-    purged.extend(stale := [block for block in cached if is_stale(block[0])])
-    cached.difference_update(stale)
-    return web.json_response(
+    """Like an engine, it zeroes a step later: a stale block is reported at least once."""
+    stale = [block for block in cached if is_stale(block[0])]
+    stale_held = Counter(labels[signed] for signed in held if is_stale(signed))
+    reply = web.json_response(
         {
             "policy": policy().digest,
             "fault": next(iter(faults), None),
-            "staleCached": 0,
-            "staleHeld": sum(map(is_stale, held)),
-            "blocksPurged": len(purged),
+            "staleCached": len(stale),
+            "staleHeld": stale_held.total(),
+            "staleHeldByTenant": stale_held,
+            "blocksPurged": purged.total(),
+            "blocksPurgedByTenant": purged,
             "changedFiles": [name for name, _ in versions().items() - loaded.items()],
         }
     )
+    if scrubbing:
+        cached.difference_update(stale)
+        purged.update(labels[signed] for signed, _ in stale)
+    return reply
 
 
 @routes.post("/v1/completions")
 async def complete(request):
-    """It takes `max_tokens` tenths of a second. Two prompts are orders from the test."""
+    """It takes `max_tokens` tenths of a second. A prompt with a ! is the test's order."""
+    global scrubbing
     body = await request.json()
     signed, prompt = body["cache_salt"], body["prompt"]
     if prompt == "!forget":
         cached.clear()
     if prompt == "!fail":
         faults.append("a planted fault")
+    if prompt in ("!stop-scrubbing", "!scrub"):
+        scrubbing = prompt == "!scrub"
     try:
         salt = Salt.verify(signed, pod.ring(), pod.provenance.revision)
     except InvalidSalt:
         return web.Response(status=400, headers={"X-Kvseal-Salt": "refused"})
     address = Address(salt, pod.provenance, prompt_fingerprint(pod.ring(), prompt.encode()))
     hit = (signed, prompt) in cached or (store and store.get_many([address])[0] is not None)
+    labels[signed] = salt.tenant_label
     held.append(signed)
     try:
         await asyncio.sleep(body.get("max_tokens", 0) / 10)
@@ -119,4 +134,4 @@ async def complete(request):
 
 app = web.Application()
 app.add_routes(routes)
-web.run_app(app, path=args.socket, print=None, shutdown_timeout=1)
+web.run_app(app, path=args.socket, print=None, shutdown_timeout=1, handler_cancellation=True)
