@@ -7,6 +7,7 @@ import torch
 
 from kvseal import Keyring
 from kvseal.blocks.board import Board, Shape
+from kvseal.blocks.ledger import Ledger
 from kvseal.blocks.lifetime import Terms
 from kvseal.core.boundary import tenant_label
 from kvseal.core.policy import Policy
@@ -38,3 +39,25 @@ def board(ranks=1, steps=5, findings=16):
     made = Board.create(Shape(ranks, steps, findings))
     Path(made.path).unlink()
     return made
+
+
+class Books:
+    def __init__(self):
+        self.clock, self.unindexed = Clock(), []
+        self.ledger = Ledger(5, terms(), self.unindexed.extend, self.clock)
+
+    def start(self, salt, block):
+        ticket = self.ledger.admit("request", salt, RING.identity)
+        self.ledger.allocate([block])
+        assert self.ledger.claim(ticket, [block]) == []
+        return ticket
+
+    def cache(self, salt, block):
+        ticket = self.start(salt, block)
+        self.ledger.release({block: True})
+        self.ledger.dismiss(ticket)
+
+    def scrubbed(self):
+        blocks = self.ledger.close_step().scrub
+        self.ledger.confirm_step()
+        return blocks, dict(self.ledger.take_tally().scrubbed)

@@ -3,33 +3,10 @@
 import pytest
 
 from kvseal import Keyring
-from kvseal.blocks.ledger import Ledger
 from kvseal.blocks.lifetime import RESERVED_LABEL, UNREADABLE, Cause, Terms
 from kvseal.core.policy import TenantPolicy
 from kvseal.core.salt import Salt
-from tests.blocks.rig import RING, Clock, salt, terms
-
-
-class Books:
-    def __init__(self):
-        self.clock, self.unindexed = Clock(), []
-        self.ledger = Ledger(5, terms(), self.unindexed.extend, self.clock)
-
-    def start(self, salt, block):
-        ticket = self.ledger.admit("request", salt, RING.identity)
-        self.ledger.allocate([block])
-        assert self.ledger.claim(ticket, [block]) == []
-        return ticket
-
-    def cache(self, salt, block):
-        ticket = self.start(salt, block)
-        self.ledger.release({block: True})
-        self.ledger.dismiss(ticket)
-
-    def scrubbed(self):
-        blocks = self.ledger.close_step().scrub
-        self.ledger.confirm_step()
-        return blocks, dict(self.ledger.take_tally().scrubbed)
+from tests.blocks.rig import RING, Books, salt, terms
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from kvseal.core.salt import Salt
 
 # How the engine holds a block. An unclaimed one is taken, and no request has been given it yet.
 LOOSE, UNCLAIMED, PINNED = range(3)
+# How many tenants' purged blocks are counted apart. The one purged longest ago makes room.
+MAX_PURGED_TENANTS = 1000
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +35,10 @@ class Owner:
     zeroing: int = 0
     tickets: int = 0
     saving: int = 0
+
+    @property
+    def held(self) -> int:
+        return len(self.blocks) + self.saving
 
 
 @dataclass(eq=False, slots=True)
@@ -80,6 +86,7 @@ class Ledger:
         self.terms = terms
         self.step = 1
         self.blocks_purged = 0
+        self.blocks_purged_by_tenant: OrderedDict[str, int] = OrderedDict()
         self.reserved_crowded_out = 0
         self._unindex = unindex
         self._clock = clock
@@ -294,7 +301,7 @@ class Ledger:
         for owner, cause, count in batch.counts:
             self._tally.scrubbed[cause] += count
             if cause in ORDERED:
-                self.blocks_purged += count
+                self._count_purged(owner, cause, count)
             if owner:
                 owner.zeroing -= count
                 self._forget_if_done(owner)
@@ -318,8 +325,18 @@ class Ledger:
     def stale(self) -> tuple[int, int]:
         """Of what was ordered to go: blocks that await zeroing, and blocks and saves still held."""
         owners = [owner for owner in self._barred if owner.bar in ORDERED]
-        held = sum(len(owner.blocks) + owner.saving for owner in owners)
-        return sum(owner.zeroing for owner in owners), held
+        return sum(owner.zeroing for owner in owners), sum(owner.held for owner in owners)
+
+    def stale_held_by_tenant(self) -> dict[str, int]:
+        """The blocks and saves still held, by tenant label, so a purge can wait for its own alone.
+
+        What a revoked key made is left out: its label is not the one that its tenant has now.
+        """
+        held: Counter[str] = Counter()
+        for owner in self._barred:
+            if owner.bar in ORDERED and owner.bar is not Cause.REVOKED and owner.held:
+                held[owner.salt.tenant_label] += owner.held
+        return dict(held)
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()
@@ -350,6 +367,14 @@ class Ledger:
                     if cause in (Cause.EVICTED, Cause.PREEMPTED):
                         self.reserved_crowded_out += len(written)
                 self._forget_if_done(owner)
+
+    def _count_purged(self, owner: Owner | None, cause: Cause, count: int) -> None:
+        self.blocks_purged += count
+        if owner and cause is not Cause.REVOKED:
+            counts, label = self.blocks_purged_by_tenant, owner.salt.tenant_label
+            counts[label] = counts.pop(label, 0) + count
+            if len(counts) > MAX_PURGED_TENANTS:
+                counts.popitem(last=False)
 
     def _judge(self, owner: Owner, *, disabled: Cause) -> None:
         bar = self.terms.bar(owner.salt, owner.identity)

@@ -27,7 +27,10 @@ class Status(TypedDict):
     policy: str
     staleCached: int
     staleHeld: int
+    staleHeldByTenant: dict[str, int]
+    """By tenant label. What the total has beyond these may be anybody's."""
     blocksPurged: int
+    blocksPurgedByTenant: dict[str, int]
     fault: str | None
 
 
@@ -85,7 +88,9 @@ class Report:
             policy=ledger.terms.policy.digest if applied else "",
             staleCached=cached,
             staleHeld=held,
+            staleHeldByTenant=ledger.stale_held_by_tenant(),
             blocksPurged=ledger.blocks_purged,
+            blocksPurgedByTenant=dict(ledger.blocks_purged_by_tenant),
             fault=self._fault,
         )
 

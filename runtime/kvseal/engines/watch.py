@@ -9,7 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kvseal.blocks import metrics
@@ -78,7 +79,9 @@ class Watch:
             "policy": policies.pop() if len(policies) == 1 else "",
             "staleCached": sum(core["staleCached"] for core in cores),
             "staleHeld": sum(core["staleHeld"] for core in cores),
+            "staleHeldByTenant": _summed(core["staleHeldByTenant"] for core in cores),
             "blocksPurged": sum(core["blocksPurged"] for core in cores),
+            "blocksPurgedByTenant": _summed(core["blocksPurgedByTenant"] for core in cores),
             "changedFiles": self._changed_files,
             "fault": self.fault,
         }
@@ -136,3 +139,7 @@ class Watch:
             if changed and changed != self._changed_files:
                 log.warning("changed since they were verified: %s", ", ".join(changed))
             self._changed_files = changed
+
+
+def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, counts), Counter[str]()))
