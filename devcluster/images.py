@@ -90,8 +90,9 @@ def python_of(prefix: Path) -> list[str]:
 
 
 def kvseal_image(state: Path) -> Image:
-    """The checkout's wheel. A fetch finds the cached models, as if the image held them."""
-    base, wheel, hub = DEPENDENCIES.ensure(), state / "image", MODELS.ensure()
+    """The checkout's wheel. A fetch finds the demo's models, if they are cached, in the image."""
+    base, wheel = DEPENDENCIES.ensure(), state / "image"
+    hub = {"HF_HUB_CACHE": str(MODELS.path)} if MODELS.cached else {}
     install = ("pip", "install", "--quiet", "--no-deps", "--compile-bytecode", "--reinstall")
     uv(*install, "--python", base, "--target", wheel, CHECKOUT)
     passed = {name: os.environ[name] for name in CERTIFICATES + HUB_SETTINGS if name in os.environ}
@@ -99,10 +100,9 @@ def kvseal_image(state: Path) -> Image:
     return Image(
         name=KVSEAL,
         digest=_digest(next(wheel.glob("kvseal-*/RECORD")).read_text()),
-        paths=[*python_of(base), str(wheel), str(hub)]
+        paths=[*python_of(base), str(wheel), *hub.values()]
         + [path for path in trusted if not path.startswith(("/etc/ssl/", "/etc/pki/", "/usr/"))],
-        env={"PATH": _path(wheel, base), "PYTHONPATH": str(wheel), "HF_HUB_CACHE": str(hub)}
-        | passed,
+        env={"PATH": _path(wheel, base), "PYTHONPATH": str(wheel)} | hub | passed,
         entrypoint=["kvseal"],
         user=65532,
     )

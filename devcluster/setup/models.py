@@ -1,7 +1,8 @@
-"""The small real models that the demo and the tests serve."""
+"""The small real models that the demo serves, and the tiny made-up one that the tests do."""
 
 from pathlib import Path
 
+from devcluster.setup import tiny
 from devcluster.setup.cache import Part
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,3 +35,14 @@ def model_folder(repo: str = MODEL) -> Path:
     """The model's files, as links into the cache. Copy them before changing any."""
     snapshots = MODELS.ensure() / f"models--{repo.replace('/', '--')}" / "snapshots"
     return next(snapshots.iterdir())
+
+
+def tiny_model(seed: int = 0) -> Path:
+    """The folder of a Llama with random weights, made here. Copy its files before changing any."""
+
+    def build(part: Path) -> None:
+        (part / "model").mkdir()
+        tiny.write_model(part / "model", seed)
+
+    recipe = f"{Path(tiny.__file__).read_text()} {seed}"
+    return Part("tiny", "a tiny model with random weights", 0, recipe, build).ensure() / "model"

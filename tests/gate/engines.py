@@ -12,6 +12,7 @@ import openai
 from devcluster.images import MODEL_INFOS
 from devcluster.setup.engine import ENGINE_ENV, engine_prefix
 from devcluster.setup.models import model_folder
+from devcluster.setup.tiny import WORDS
 from kvseal.core.policy import Policy
 from tests.gate.rig import ONE_BUCKET, Client
 from tests.support.processes import eventually, running
@@ -23,7 +24,6 @@ ENGINE_ARGS = [
     *("--enforce-eager", "--dtype=float32", f"--block-size={BLOCK}", "--max-model-len=1024"),
     *("--num-gpu-blocks-override=64", "--enable-auto-tool-choice", "--tool-call-parser=hermes"),
 ]
-WORDS = ["red", "green", "blue", "cat", "dog", "bird", "one", "two", "three", "sun", "moon", "star"]
 
 
 def secret():
