@@ -9,6 +9,7 @@ scrape_configs:
     relabel_configs:
       - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}
       - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
+      - {source_labels: [__meta_kubernetes_pod_uid], target_label: __param_token}
 
   - job_name: kvseal-models
     kubernetes_sd_configs:
@@ -19,3 +20,5 @@ scrape_configs:
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
       - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
       - {source_labels: [__meta_kubernetes_pod_label_kvseal_io_name], target_label: resource}
+      - source_labels: [__meta_kubernetes_pod_annotation_kvseal_io_admin_token]
+        target_label: __param_token

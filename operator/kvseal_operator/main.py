@@ -4,20 +4,21 @@ import argparse
 import asyncio
 import json
 import logging
+import os
 import signal
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
 from aiohttp import web
-from prometheus_client import generate_latest
 
 from kvseal.core.errors import KvsealError
 from kvseal_operator.cluster.api import Api, ApiError
 from kvseal_operator.cluster.election import Election
 from kvseal_operator.cluster.watch import watch
+from kvseal_operator.manifests import admin_token
 from kvseal_operator.manifests.common import Installation
-from kvseal_operator.reconcile import metrics
+from kvseal_operator.reconcile import health, metrics
 from kvseal_operator.reconcile.once import Reconciler
 from kvseal_operator.reconcile.queue import Queue
 
@@ -35,7 +36,7 @@ class JsonLines(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+        return admin_token.redacted(json.dumps(line))
 
 
 def _arguments() -> argparse.Namespace:
@@ -51,7 +52,7 @@ def _arguments() -> argparse.Namespace:
     add("--kubeconfig", metavar="FILE", help="by default, as kubectl finds it")
     add("--context", help="the kubeconfig's context to use")
     add("--lease", metavar="NAMESPACE/NAME", help="act only while holding this Lease")
-    add("--port", type=int, help="serve /healthz and /metrics here")
+    add("--port", type=int, help=f"serve /healthz here, and /metrics for ${admin_token.ENV}")
     add = parser.add_argument_group("for every pod and Job that it makes").add_argument
     add("--pull-secret", action="append", default=[], metavar="NAME", help="may be repeated")
     add("--ca-bundle", type=Path, metavar="FILE", help="the certificates to trust, as PEM")
@@ -87,15 +88,7 @@ def _require_crds(api: Api, namespaces: list[str]) -> None:
 
 
 async def _serve_health(port: int) -> None:
-    async def alive(_request: web.Request) -> web.Response:
-        return web.Response(text="alive\n")
-
-    async def scrape(_request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), content_type="text/plain")
-
-    app = web.Application()
-    app.add_routes([web.get("/healthz", alive), web.get("/metrics", scrape)])
-    runner = web.AppRunner(app, access_log=None)
+    runner = web.AppRunner(health.application(os.environ.get(admin_token.ENV)), access_log=None)
     await runner.setup()
     await web.TCPSite(runner, port=port).start()
 

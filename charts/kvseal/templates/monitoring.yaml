@@ -14,7 +14,10 @@ spec:
     matchLabels: {{- include "kvseal.selector" $ | nindent 6 }}
   podMetricsEndpoints:
     # Its series say which namespace they are about.
-    - {port: metrics, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_uid], targetLabel: __param_token}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -28,6 +31,9 @@ spec:
     - port: admin
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_kvseal_io_name], targetLabel: resource}
+        # Each pod is sent its own token, so one that poses as a model pod gains nothing.
+        - sourceLabels: [__meta_kubernetes_pod_annotation_kvseal_io_admin_token]
+          targetLabel: __param_token
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

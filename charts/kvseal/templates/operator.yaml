@@ -48,6 +48,10 @@ spec:
           volumeMounts:
             - {name: ca, mountPath: /etc/kvseal}
             {{- end }}
+          env:
+            # For /metrics. It is random, Prometheus knows it, and no render of the chart changes it.
+            - name: KVSEAL_ADMIN_TOKEN
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
           ports:
             - {name: metrics, containerPort: 8080}
           startupProbe:

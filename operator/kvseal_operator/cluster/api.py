@@ -11,6 +11,7 @@ from kubernetes import client, config
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal_operator.api.names import API_VERSION, Object
+from kvseal_operator.manifests.admin_token import redacted
 
 TIMEOUT = 15
 GROUPS = {
@@ -26,7 +27,7 @@ GROUPS = {
 
 class ApiError(KvsealError):
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(redacted(message))
         self.status = status
 
 
@@ -108,8 +109,10 @@ class Api:
             raise ApiError(0, f"{method} {url}: the answer is not JSON")
         return answer
 
-    def text(self, url: str, query: Mapping[str, str] | None = None) -> str:
-        return self._send("GET", url, None, query, None).decode(errors="replace")
+    def text(
+        self, url: str, query: Mapping[str, str] | None = None, timeout: float | None = None
+    ) -> str:
+        return self._send("GET", url, None, query, timeout).decode(errors="replace")
 
     def _send(
         self,

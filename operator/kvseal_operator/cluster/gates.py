@@ -8,12 +8,14 @@ import urllib3
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.cluster.api import Api, ApiError, path, path_of
+from kvseal_operator.manifests import admin_token
 from kvseal_operator.manifests.pod import ADMIN_PORT
 from kvseal_operator.plan.observed import PodReport, name_of
 
 TIMEOUT = 2
 PARALLEL = 32
-MAX_BYTES = 2**20
+# Room for counts by tenant, with as many tenants as a Secret can hold.
+MAX_BYTES = 8 << 20
 
 
 def ask_gates(api: Api, pods: list[Object]) -> dict[str, PodReport]:
@@ -30,15 +32,26 @@ def nudge(api: Api, namespace: str, pods: list[str], now: datetime) -> None:
         )
 
 
+def by_proxy(api: Api, pod: Object, page: str, timeout: float | None = None) -> str:
+    """A page of the pod's admin port. The API server would not pass an Authorization header on."""
+    token = admin_token.of_pod(pod)
+    url = f"{path_of(pod)}:{ADMIN_PORT}/proxy/{page}"
+    return api.text(url, {"token": token} if token else None, timeout)
+
+
+def _directly(pod: Object, page: str) -> bytes:
+    token = admin_token.of_pod(pod)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    with urllib3.HTTPConnectionPool(pod["status"]["podIP"], ADMIN_PORT, timeout=TIMEOUT) as gate:
+        reply = gate.request(
+            "GET", f"/{page}", headers=headers, retries=False, preload_content=False
+        )
+        return reply.read(MAX_BYTES)
+
+
 def _ask(api: Api, pod: Object) -> PodReport | None:
     try:
-        if not api.in_cluster:
-            proxied = f"{path_of(pod)}:{ADMIN_PORT}/proxy/status"
-            return PodReport.model_validate(api.call("GET", proxied, timeout=TIMEOUT))
-        with urllib3.HTTPConnectionPool(
-            pod["status"]["podIP"], ADMIN_PORT, timeout=TIMEOUT
-        ) as gate:
-            reply = gate.request("GET", "/status", retries=False, preload_content=False)
-            return PodReport.model_validate_json(reply.read(MAX_BYTES))
+        said = _directly(pod, "status") if api.in_cluster else by_proxy(api, pod, "status", TIMEOUT)
+        return PodReport.model_validate_json(said)
     except (ApiError, urllib3.exceptions.HTTPError, KeyError, ValueError):
         return None

@@ -4,11 +4,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
-from kvseal_operator.cluster.api import Api, ApiError, path_of
-from kvseal_operator.cluster.gates import ask_gates
+from kvseal_operator.cluster.api import Api, ApiError
+from kvseal_operator.cluster.gates import ask_gates, by_proxy
 from kvseal_operator.cluster.observe import running_pods_of
 from kvseal_operator.evidence.document import Counts, Evidence, Pod
-from kvseal_operator.manifests.pod import ADMIN_PORT
 from kvseal_operator.plan.confirmation import has_policy
 from kvseal_operator.plan.observed import created, label, name_of
 
@@ -41,7 +40,7 @@ def add_pods(evidence: Evidence, api: Api) -> None:
 def _counts(evidence: Evidence, api: Api, pod: Object) -> Counts | None:
     name = name_of(pod)
     try:
-        text = api.text(f"{path_of(pod)}:{ADMIN_PORT}/proxy/metrics")
+        text = by_proxy(api, pod, "metrics")
         samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     except (ApiError, ValueError) as error:
         evidence.lacks("rejects", f"pod {name} gave no metrics: {error}")

@@ -90,7 +90,9 @@ def _render(args: argparse.Namespace) -> None:
         items = json.loads(
             json.dumps([c for sid in new.values() for c in children(sid, installation)])
         )
-        note = "# Hashes of zeros stand for what a Job will measure. The key Secret is left out.\n"
+        note = (
+            "# Hashes of zeros stand for what a Job will measure. Keys and tokens are left out.\n"
+        )
         listed = {"apiVersion": "v1", "kind": "List", "items": items}
         show(args, lambda: listed, note + yaml.safe_dump_all(items, sort_keys=False))
         return

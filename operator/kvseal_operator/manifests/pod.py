@@ -9,12 +9,13 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.status import Revision
-from kvseal_operator.manifests import common, containers, models, mounted, placement
+from kvseal_operator.manifests import admin_token, common, containers, models, mounted, placement
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.containers import POLICY, container, env, mount, volume
 
 HTTP_PORT = 8000
 ADMIN_PORT = 8001
+REPLICA_PORT = 8002
 RUNTIME = "/kvseal/runtime"
 SOCKET = "/kvseal/socket/engine.sock"
 # A Service goes on sending to a pod for a moment after the pod is told to stop.
@@ -26,8 +27,12 @@ def by_digest(image: str, digest: str) -> str:
 
 
 def pod_template(
-    sid: SecureInferenceDeployment, revision: Revision, installation: Installation
+    sid: SecureInferenceDeployment,
+    revision: Revision,
+    installation: Installation,
+    token: str | None = None,
 ) -> Object:
+    """With no admin token, as in a preview, the pod shows its counters to nobody."""
     name, parts = sid.metadata.name, models.measured_parts(sid.spec.model, revision)
     inject = container(
         "inject",
@@ -40,7 +45,7 @@ def pod_template(
         "initContainers": [inject, *(p.fetcher(installation) for p in parts if not p.source.claim)],
         "containers": [
             _engine(sid, revision, parts, installation),
-            _gate(sid, revision, installation),
+            _gate(sid, revision, installation, token),
         ],
         "volumes": [
             *map(volume, ("runtime", "socket", "tmp")),
@@ -52,9 +57,12 @@ def pod_template(
         "terminationGracePeriodSeconds": seconds(sid.spec.rollout.drain_timeout) + 30,
     }
     labels = {names.NAME: name, names.REVISION: revision.id}
-    return placement.template(
+    template = placement.template(
         sid, installation, spec, serving_labels=labels, node_region=revision.node_region
     )
+    if token:
+        template["metadata"]["annotations"][names.ADMIN_TOKEN] = token
+    return template
 
 
 def _gate_secrets(sid: SecureInferenceDeployment) -> dict[str, str]:
@@ -136,7 +144,12 @@ def _engine(
     )
 
 
-def _gate(sid: SecureInferenceDeployment, revision: Revision, installation: Installation) -> Object:
+def _gate(
+    sid: SecureInferenceDeployment,
+    revision: Revision,
+    installation: Installation,
+    token: str | None,
+) -> Object:
     gate, kind = sid.spec.gate, sid.spec.engine.kind
     command = [
         *("kvseal", "gate", "--engine-socket", SOCKET),
@@ -149,18 +162,21 @@ def _gate(sid: SecureInferenceDeployment, revision: Revision, installation: Inst
         *(f"--media-host={host}" for host in gate.media_hosts),
     ]
     address = {"name": "KVSEAL_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    settings = containers.outbound_env(installation) | ({admin_token.ENV: token} if token else {})
     return container(
         "gate",
         installation.runtime_image,
         command,
-        env=[*_stamps(sid, revision), *env(containers.outbound_env(installation)), address],
+        env=[*_stamps(sid, revision), *env(settings), address],
         **({"resources": gate.resources.dump()} if gate.resources else {}),
         ports=[
             {"name": "http", "containerPort": HTTP_PORT},
             {"name": "admin", "containerPort": ADMIN_PORT},
+            {"name": "replicas", "containerPort": REPLICA_PORT},
         ],
         volumeMounts=[*_shared_mounts(), *map(mount, _gate_secrets(sid))],
-        readinessProbe=_probe("/readyz", period=1, failures=5),
+        # The gate asks the engine afresh each time, so one failure is no glitch.
+        readinessProbe=_probe("/readyz", period=1, failures=1),
         livenessProbe=_probe("/healthz", period=10, failures=6),
         lifecycle={"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}},
     )

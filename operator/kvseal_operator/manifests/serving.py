@@ -8,7 +8,7 @@ from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.status import Frozen
 from kvseal_operator.manifests.common import Installation, child
-from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT
+from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT, REPLICA_PORT
 
 
 def deployment_name(parent: str, *, canary: bool = False) -> str:
@@ -56,9 +56,10 @@ def optional_children(sid: SecureInferenceDeployment, installation: Installation
             "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kvseal-operator"}},
         }
         ingress = [
-            # One replica forwards a resumed stream to another.
+            # Outdated pods still reach one another on the clients' port.
             {"ports": [{"port": HTTP_PORT}], "from": [*policy.clients, {"podSelector": pods}]},
             {"ports": [{"port": ADMIN_PORT}], "from": [*policy.monitors, operator]},
+            {"ports": [{"port": REPLICA_PORT}], "from": [{"podSelector": pods}]},
         ]
         spec = {"podSelector": pods, "policyTypes": ["Ingress"], "ingress": ingress}
         wanted.append(child(sid, "networking.k8s.io/v1", "NetworkPolicy", name) | {"spec": spec})

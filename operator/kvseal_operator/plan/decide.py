@@ -82,7 +82,7 @@ def _serve(plan: Plan, spare: Keyring) -> None:
     ring = plan_keys(plan, spare)
     purges.advance_purges(plan, ring)
     plan_policy(plan, ring)
-    plan_revision(plan)
+    plan_revision(plan, ring)
     plan_rollout(plan)
     if ring:
         confirm(plan, ring)

@@ -3,24 +3,26 @@
 import json
 from collections.abc import Iterator, Set
 
+from kvseal.core.keyring import Keyring
 from kvseal_operator.api import names
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.status import Frozen, Measurement, Revision, Stable
+from kvseal_operator.manifests import admin_token
 from kvseal_operator.manifests.pod import pod_template
 from kvseal_operator.plan.measure import measure
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import all_present, store_now
 
 
-def plan_revision(plan: Plan) -> None:
+def plan_revision(plan: Plan, ring: Keyring | None) -> None:
     """Until a spec is known to be good, the revision before it stays, and keeps serving."""
     if refused := plan.sid.spec.engine.refusal():
         plan.stall("SettingRefused", f"spec.engine: {refused}")
-    elif all_present(plan) and (measured := measure(plan)):
-        adopt(plan, measured)
+    elif all_present(plan) and (measured := measure(plan)) and ring:
+        adopt(plan, measured, ring)
 
 
-def adopt(plan: Plan, measured: Measurement) -> None:
+def adopt(plan: Plan, measured: Measurement, ring: Keyring | None = None) -> None:
     present, stable = plan.status.revision, plan.status.stable
     draft = _draft(plan, measured)
     if present and stable and _same(draft, stable.revision):
@@ -35,7 +37,7 @@ def adopt(plan: Plan, measured: Measurement) -> None:
 
     assert plan.status.revision  # noqa: S101
     _promote(plan, plan.status.revision)
-    _freeze(plan, plan.status.revision)
+    _freeze(plan, plan.status.revision, ring)
 
 
 def _draft(plan: Plan, measured: Measurement) -> Revision:
@@ -84,8 +86,8 @@ def _promote(plan: Plan, revision: Revision) -> None:
         plan.report(stable=None)
 
 
-def _freeze(plan: Plan, revision: Revision) -> None:
-    """The template is made anew only when the spec gives cause, never for a new operator."""
+def _freeze(plan: Plan, revision: Revision, ring: Keyring | None) -> None:
+    """The template is made anew only when the spec gives cause, never for a new operator or key."""
     spec = plan.sid.spec
     inputs = names.digest(
         revision.id,
@@ -94,7 +96,8 @@ def _freeze(plan: Plan, revision: Revision) -> None:
         [spec.region, spec.rollout.drain_timeout],
     )
     if not plan.status.pod_template or plan.status.pod_template.inputs != inputs:
-        template = pod_template(plan.sid, revision, plan.installation)
+        token = admin_token.derive(ring, revision.id) if ring else None
+        template = pod_template(plan.sid, revision, plan.installation, token)
         plan.report(
             pod_template=Frozen(inputs=inputs, text=json.dumps(template, separators=(",", ":")))
         )

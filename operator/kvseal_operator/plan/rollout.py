@@ -3,6 +3,7 @@
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.manifests import serving
+from kvseal_operator.manifests.admin_token import redacted
 from kvseal_operator.plan.observed import Observed, condition, is_ready, label, name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
@@ -94,7 +95,7 @@ def _explain(plan: Plan, wanted: Object, revision: str) -> None:
     if plan.status.pod_template != plan.sid.status.pod_template:
         return
     if (refusal := condition(found, "ReplicaFailure")).get("status") == "True":
-        plan.stall("PodRefused", refusal["message"])
+        plan.stall("PodRefused", redacted(refusal["message"]))
     if condition(found, "Progressing").get("reason") == "ProgressDeadlineExceeded":
         plan.stall("StartupTimeout", f"no progress within spec.rollout.startupTimeout: {progress}")
 
