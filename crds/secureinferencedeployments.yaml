@@ -104,8 +104,8 @@ spec:
                     x-kubernetes-validations:
                     - message: must be 64 lower-case hex digits, as `kvseal fingerprint` prints
                       rule: self.matches(r'^([0-9a-f]{64})$')
-                    description: The same for the tokenizer. With every hash and an image digest, no Job
-                      measures.
+                    description: The same for the tokenizer. With every hash and an image digest, only
+                      a branch is fetched.
                   adapters:
                     description: LoRA adapters, measured like weights.
                     items:

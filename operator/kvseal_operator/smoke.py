@@ -15,10 +15,11 @@ from kvseal_operator.cluster.observe import purges_of
 
 KIND = "SecureInferenceDeployment"
 PATIENCE_SECONDS = 60
-# With every pin and no replica, nothing is downloaded and no address here is ever used.
+# With every pin, a region and no replica, nothing runs, and no address here is ever used.
 SPEC = {
     "replicas": 0,
-    "model": {"uri": "hf://smoke/test", "weightsSha256": "0" * 64, "tokenizerSha256": "0" * 64},
+    "region": "smoke",
+    "model": {"uri": "s3://smoke/test", "weightsSha256": "0" * 64, "tokenizerSha256": "0" * 64},
     "engine": {"image": f"smoke.invalid/engine@sha256:{'0' * 64}"},
     "identity": {
         "jwt": {"issuer": "smoke", "audience": "smoke", "jwksUrl": "https://smoke.invalid/keys"}

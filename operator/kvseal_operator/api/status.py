@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, ConfigDict, Field
 from kvseal_operator.api.schema import Model
 
 Outcome = Literal["Verified", "NothingMatched", "Unverified"]
+NO_REGION = "none"
 
 
 class Report(Model):

@@ -28,9 +28,11 @@ def image_job(sid: SecureInferenceDeployment, image: str, installation: Installa
 def measure_job(
     sid: SecureInferenceDeployment, parts: list[models.Part], image: str, installation: Installation
 ) -> Object:
+    """With no parts, it only shows which node, and so which region, the pods would be given."""
+    measurers = [part.measurer(installation, REPORT) for part in parts]
     pod = {
-        "initContainers": [_probe(image)],
-        "containers": [part.measurer(installation, REPORT) for part in parts],
+        "initContainers": [_probe(image)] if measurers else [],
+        "containers": measurers or [_probe(image)],
         "volumes": list(models.volumes(parts).values()),
     }
     # Whatever could change the answer, or mend a failure, names another Job.

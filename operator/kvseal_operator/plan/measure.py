@@ -1,5 +1,6 @@
 """Finding out what a spec's model, adapters and image really are."""
 
+import re
 from datetime import timedelta
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from kvseal.provenance.source import Source
 from kvseal_operator.api import names
 from kvseal_operator.api.schema import Sha256, span
 from kvseal_operator.api.spec import Spec
-from kvseal_operator.api.status import MeasuredAdapter, Measurement, Report
+from kvseal_operator.api.status import NO_REGION, MeasuredAdapter, Measurement, Report, Revision
 from kvseal_operator.manifests.jobs import measure_job
 from kvseal_operator.manifests.models import MODEL, Part, adapter_part
 from kvseal_operator.manifests.pod import by_digest
@@ -21,12 +22,13 @@ from kvseal_operator.plan.references import claim_advice
 
 RETRY = timedelta(minutes=2)
 FAILED = "MeasureFailed"
+COMMIT = "^[0-9a-f]{40}$"
 
 
 class Hashes(Report):
     weights: Sha256
     tokenizer: Sha256 | None = None
-    commit: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
+    commit: Annotated[str, Field(pattern=COMMIT)] | None = None
 
 
 def measure(plan: Plan) -> Measurement | None:
@@ -36,8 +38,6 @@ def measure(plan: Plan) -> Measurement | None:
         return known
     if known and _restart(plan) != known.restart:
         known = None
-    if pinned := _from_pins(plan):
-        return pinned
 
     # A branch or a tag may have moved. What the spec did not change stays where it was measured.
     commits: dict[str, str | None] = {}
@@ -52,11 +52,17 @@ def measure(plan: Plan) -> Measurement | None:
     parts = [
         Part(name, Source.parse(uri).at(commits.get(uri)), spec.model) for name, uri in uris.items()
     ]
-    job = measure_job(plan.sid, parts, image, plan.installation)
+
+    # A Job finds out what the spec leaves open, which may be no more than its node's region.
+    pinned = _from_pins(spec, parts)
+    unknown = [part for part in parts if part.name not in pinned]
+    if not unknown and spec.region and (digest := DIGEST.search(image)):
+        return measurement(plan, list(pinned.values()), digest[1], None)
+    job = measure_job(plan.sid, unknown, image, plan.installation)
     state = run_job(plan, job, limit=span(spec.rollout.startup_timeout), retry=RETRY)
 
     if isinstance(state, Reported):
-        return _accept(plan, state, image, [part.name for part in parts])
+        return _accept(plan, state, image, parts, pinned)
     if isinstance(state, Failed):
         plan.stall(
             FAILED, f"cannot measure {spec.model.uri}: {state.cause}{claim_advice(plan.observed)}"
@@ -80,28 +86,41 @@ def _restart(plan: Plan) -> str | None:
     return plan.sid.metadata.annotations.get(names.RESTART, known.restart if known else None)
 
 
-def still_holds(plan: Plan, known: Measurement) -> bool:
+def still_holds(plan: Plan, known: Revision) -> bool:
     spec = plan.sid.spec
+    # While the spec named the region, no node need have been asked for its own.
+    region_known = bool(spec.region or known.node_region) or known.region == NO_REGION
     asked = (spec.model.uri, spec.engine.image, _restart(plan))
     return (
         asked == (known.uri, known.image, known.restart)
         and [(a.name, a.uri) for a in spec.model.adapters]
         == [(a.name, a.uri) for a in known.adapters]
         and not _broken_pin(spec, known)
+        and region_known
     )
 
 
-def _from_pins(plan: Plan) -> Measurement | None:
-    """A spec that gives every hash needs no Job. Each pod still verifies what it loads."""
-    model, digest = plan.sid.spec.model, DIGEST.search(plan.sid.spec.engine.image)
+def _from_pins(spec: Spec, parts: list[Part]) -> dict[str, Hashes]:
+    """The parts that need no measuring, if the spec pins everything. Each pod verifies them.
+
+    A hub's branch or tag is still measured: only so is a commit known to hold the pinned files.
+    """
+    model = spec.model
     pins = [model.weights_sha256, *(adapter.sha256 for adapter in model.adapters)]
-    if not (digest and model.tokenizer_sha256 and all(pins)):
-        return None
-    hashes = [Hashes(weights=pin, tokenizer=model.tokenizer_sha256) for pin in pins if pin]
-    return measurement(plan, hashes, digest[1], None)
+    if not (DIGEST.search(spec.engine.image) and model.tokenizer_sha256 and all(pins)):
+        return {}
+    return {
+        part.name: Hashes(
+            weights=pin, tokenizer=model.tokenizer_sha256, commit=part.source.revision
+        )
+        for part, pin in zip(parts, pins, strict=True)
+        if part.source.scheme != "hf" or re.match(COMMIT, part.source.revision or "")
+    }
 
 
-def _accept(plan: Plan, state: Reported, image: str, parts: list[str]) -> Measurement | None:
+def _accept(
+    plan: Plan, state: Reported, image: str, parts: list[Part], pinned: dict[str, Hashes]
+) -> Measurement | None:
     digest = digest_of(plan, image, state.pod, retry=RETRY)
     if isinstance(digest, Failed):
         plan.stall(FAILED, digest.cause)
@@ -110,7 +129,10 @@ def _accept(plan: Plan, state: Reported, image: str, parts: list[str]) -> Measur
         _wait(plan, digest.note)
         return None
     try:
-        hashes = [Hashes.model_validate(state.reports.get(part)) for part in parts]
+        hashes = [
+            pinned.get(part.name) or Hashes.model_validate(state.reports.get(part.name))
+            for part in parts
+        ]
         region = plan.observed.regions.get(state.pod["spec"]["nodeName"])
         measured = measurement(plan, hashes, digest, region)
     except ValidationError:

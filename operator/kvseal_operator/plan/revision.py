@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from kvseal.core.keyring import Keyring
 from kvseal_operator.api import names
 from kvseal_operator.api.spec import Spec
-from kvseal_operator.api.status import Frozen, Measurement, Revision, Stable
+from kvseal_operator.api.status import NO_REGION, Frozen, Measurement, Revision, Stable
 from kvseal_operator.manifests import admin_token
 from kvseal_operator.manifests.pod import pod_template
 from kvseal_operator.plan.measure import measure
@@ -47,7 +47,7 @@ def _draft(plan: Plan, measured: Measurement) -> Revision:
         id="",
         model=spec.model.served_name,
         engine=spec.engine.type,
-        region=spec.region or measured.node_region or "none",
+        region=spec.region or measured.node_region or NO_REGION,
         zone=spec.zone,
         settings=_settings(spec),
         store=store_now(plan.observed, store.url, store.secret_name) if store else None,
