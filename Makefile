@@ -1,30 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.synced
+TEST := $(BIN)/python -m devcluster test
+CACHE = $(shell $(PYTHON) -c 'from devcluster.setup.cache import cache_root; print(cache_root())')
 
-.PHONY: demo test test-kubelet soak bench bench-gpu lint generate lock
-.PHONY: check-demo check-test check-kubelet
+.PHONY: demo cluster test test-unit test-engine test-cluster test-wide test-external soak
+.PHONY: bench bench-gpu lint generate lock check-demo check-test check-unit
 
 ## Run the main job on a throwaway cluster. KEEP=1 leaves the cluster up until Ctrl-C.
 demo: check-demo $(READY)
 	@$(BIN)/python -m devcluster demo $(if $(KEEP),--keep)
 
-## Run every test. ARGS goes to pytest, as in ARGS="tests/store -x".
+## Run a throwaway cluster that has the chart and nothing else, until Ctrl-C.
+cluster: check-demo $(READY)
+	@$(BIN)/python -m devcluster cluster
+
+## Run the unit, engine and cluster tiers. ARGS goes to pytest, as in ARGS="tests/store -x".
 test: check-test $(READY)
-	@$(BIN)/python -m devcluster test -- $(ARGS)
+	@$(TEST) -- $(ARGS)
 
-## Run the end-to-end tests, and those that need a real node, on a kubelet and containerd.
-## Then time the kill switch there. ARGS goes to pytest, and leaves the timing out.
-test-kubelet: check-kubelet $(READY)
-	@$(BIN)/python -m devcluster kubelet -- sh -c \
-	  '"$$0" -m pytest "$$@" --kubeconfig="$$KUBECONFIG" --image="$$KVSEAL_IMAGE" \
-	  $(if $(ARGS),,&& "$$0" -m benchmarks.switch)' \
-	  $(BIN)/python $(or $(ARGS),tests/e2e tests/kubelet)
+## Run the tests that start no process. They need no engine, model or cluster.
+test-unit: check-unit $(READY)
+	@$(TEST) --only=unit -- $(ARGS)
 
-## Run the soak for MINUTES. SEED repeats an earlier run.
+## Run one other tier, or the wide matrices and long runs that `make test` leaves out.
+test-engine test-cluster test-wide: test-%: check-test $(READY)
+	@$(TEST) --only=$* -- $(ARGS)
+
+## Run tests/e2e and tests/kubelet on the throwaway cluster that KUBECONFIG names. IMAGE is kvseal's
+## image, in a registry that both the nodes and this machine reach by plain HTTP.
+test-external: check-test $(READY)
+	@test -n "$(KUBECONFIG)" -a -n "$(IMAGE)" || { echo "Set KUBECONFIG and IMAGE: see docs/development.md"; exit 1; }
+	@$(TEST) -- -m cluster --numprocesses=0 --kubeconfig="$(KUBECONFIG)" --image="$(IMAGE)" \
+	  $(or $(ARGS),tests/e2e tests/kubelet)
+
+## Run the soak for MINUTES; 0 is one round. SEED repeats an earlier run.
 soak: check-test $(READY)
-	@$(BIN)/python -m devcluster test -- tests/soak/test_soak.py --numprocesses=0 --capture=no \
-	  --soak-minutes=$(or $(MINUTES),30) --soak-seed=$(or $(SEED),$$$$)
+	@$(TEST) --only=soak -- tests/soak --numprocesses=0 --capture=no \
+	  --soak-minutes=$(or $(MINUTES),30) --soak-seed=$(or $(SEED),$$$$) $(ARGS)
 
 ## Measure the speed. TRACE names a trace to replay. ARGS picks parts, as in ARGS="ledger scrub".
 bench: $(READY)
@@ -36,11 +49,12 @@ bench-gpu: $(READY)
 	@$(BIN)/python -m devcluster setup
 	@$(BIN)/python -m benchmarks --device cuda $(ARGS)
 
+## mypy takes a minute to read its libraries' types, so its cache outlasts the checkout.
 lint: $(READY)
 	@$(BIN)/python -m devcluster setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir="$(CACHE)/mypy"
 	$(BIN)/lint-imports
 
 ## Rewrite the CRDs and the resource reference from the models.
@@ -58,7 +72,7 @@ lock: $(READY)
 	cd devcluster/setup && ../../$(BIN)/uv pip compile litellm.in --excludes litellm.excludes \
 	  --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file litellm.lock
 
-check-demo check-test check-kubelet: check-%:
+check-demo check-test check-unit: check-%:
 	@command -v $(PYTHON) >/dev/null || { echo "$(PYTHON) is missing; install Python 3.11"; exit 1; }
 	@$(PYTHON) -m devcluster.preflight $*
 

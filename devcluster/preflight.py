@@ -10,63 +10,49 @@ import importlib.util
 import os
 import platform
 import shutil
-import stat
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 PYTHONS = ((3, 11), (3, 13))
 MEMORY_GB = 12
 DISK_GB = 10
-NODE_DISK_GB = 15
 ENVIRONMENT_MB = 150
-SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-NO_SPARE_IDS = (
-    "the node needs spare user ids: install uidmap and util-linux 2.38 or later, and give this "
-    "user 65536 ids in /etc/subuid and /etc/subgid"
-)
 NO_NAMESPACES = (
     "user namespaces are not allowed here, and each pod needs one. In a container, run it "
     "privileged. On Ubuntu 24.04 or later, AppArmor forbids them: see docs/development.md"
 )
 
 
-def obstacles() -> Iterator[str]:
+def obstacles(purpose: str) -> Iterator[str]:
     if platform.system() != "Linux":
         yield f"it needs Linux, and this is {platform.system()}; use a Linux VM"
         return
+    if not PYTHONS[0] <= sys.version_info[:2] <= PYTHONS[1]:
+        found = platform.python_version()
+        yield f"it needs Python 3.11 to 3.13, and this is {found}; try `make PYTHON=python3.11`"
+    if not importlib.util.find_spec("ensurepip"):
+        yield "Python's venv module is incomplete; on Debian or Ubuntu, install python3-venv"
+    if purpose != "unit":
+        yield from _cluster_obstacles()
+    if purpose == "test" and not shutil.which("git"):
+        yield "the tests need git"
+
+
+def _cluster_obstacles() -> Iterator[str]:
     if platform.machine() not in ("x86_64", "aarch64"):
         yield f"the engine has no build for {platform.machine()}, only for x86_64 and aarch64"
     elif platform.machine() == "x86_64" and " avx2" not in Path("/proc/cpuinfo").read_text():
         yield "the engine needs a CPU with AVX2"
     if platform.libc_ver()[0] != "glibc":
         yield "the engine needs glibc"
-    if not PYTHONS[0] <= sys.version_info[:2] <= PYTHONS[1]:
-        found = platform.python_version()
-        yield f"it needs Python 3.11 to 3.13, and this is {found}; try `make PYTHON=python3.11`"
-    if not importlib.util.find_spec("ensurepip"):
-        yield "Python's venv module is incomplete; on Debian or Ubuntu, install python3-venv"
     if not shutil.which("unshare"):
         yield "the program `unshare` is missing; install util-linux"
     elif not _can_unshare():
         yield NO_NAMESPACES
     if memory_gb() < MEMORY_GB:
         yield f"it needs {MEMORY_GB} GB of memory, and this machine has {memory_gb():.0f}"
-
-
-def kubelet_obstacles() -> Iterator[str]:
-    if not shutil.which("debootstrap", path=SYSTEM_PATH):
-        yield "the program `debootstrap` is missing; install the package of that name"
-    spare_ids = ["unshare", "--user", "--map-root-user", "--map-auto", "true"]
-    if os.geteuid() and subprocess.run(spare_ids, capture_output=True).returncode != 0:
-        yield NO_SPARE_IDS
-    temporary = Path(tempfile.gettempdir()).resolve()
-    if not all(folder.stat().st_mode & stat.S_IXOTH for folder in (temporary, *temporary.parents)):
-        yield f"the node is another user, who cannot enter {temporary}; set TMPDIR=/var/tmp"
-    if (free := shutil.disk_usage(temporary).free / 1e9) < NODE_DISK_GB:
-        yield f"the node needs {NODE_DISK_GB} GB in a temporary folder, of {free:.0f}; set TMPDIR"
 
 
 def memory_gb() -> float:
@@ -80,13 +66,12 @@ def _can_unshare() -> bool:
 
 def announce_downloads(purpose: str) -> Iterator[str]:
     """Print what is not cached yet, and yield an obstacle if there is no room for it."""
-    from devcluster.kubelet.debian import debian
     from devcluster.setup.cache import CHECKOUT, cache_root
+    from devcluster.setup.engine import TORCH_WHEEL
     from devcluster.setup.parts import parts_for
 
-    wanted = [(part.download_mb, part.summary) for part in parts_for(purpose) if not part.cached]
-    if purpose == "kubelet" and not debian().cached:
-        wanted.append((debian().download_mb, debian().summary))
+    parts = [TORCH_WHEEL] if purpose == "unit" else parts_for(purpose)
+    wanted = [(part.download_mb, part.summary) for part in parts if not part.cached]
     if not (CHECKOUT / ".venv" / ".synced").exists():
         wanted.insert(0, (ENVIRONMENT_MB, "Python packages from PyPI, into .venv"))
     if not wanted:
@@ -102,11 +87,7 @@ def announce_downloads(purpose: str) -> Iterator[str]:
 
 
 def main(purpose: str) -> int:
-    found = list(obstacles())
-    if purpose == "test" and not shutil.which("git"):
-        found.append("the tests need git")
-    if purpose == "kubelet" and not found:
-        found += kubelet_obstacles()
+    found = list(obstacles(purpose))
     for obstacle in found or (found := list(announce_downloads(purpose))):
         print(f"Cannot run here: {obstacle}.", file=sys.stderr)
     return 1 if found else 0

@@ -23,6 +23,7 @@ def lock(tmp_path_factory):
     return file
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_the_lock_has_every_wheel_that_the_dockerfile_asks_for(lock, machine):
     platform = machine + re.search(r"-manylinux_\d+_\d+", DOCKERFILE)[0]

@@ -5,11 +5,14 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions: {}
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 defaults:
@@ -30,14 +33,33 @@ jobs:
       - uses: ./.github/actions/prepare
       - run: .ci/run
 
+  long:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-wide, soak]
+    runs-on: ${{ vars.TEST_RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 90
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/prepare
+      - run: make "$TARGET"
+        env:
+          TARGET: ${{ matrix.target }}
+
   kind:
     runs-on: ${{ vars.TEST_RUNNER || 'ubuntu-24.04' }}
-    timeout-minutes: 60
+    timeout-minutes: 90
     permissions:
       contents: read
     env:
-      # Not `latest`, which a kubelet would try to pull.
-      IMAGE: localhost/kvseal:ci
+      # The action gives its registry this name, on the runner and on the node.
+      IMAGE: kind-registry:5000/kvseal:ci
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -45,14 +67,13 @@ jobs:
       - uses: ./.github/actions/prepare
       - uses: helm/kind-action@ef37e7f390d99f746eb8b610417061a60e82a6cc # v1.14.0
         with:
-          cluster_name: kind
-          kubeconfig: ${{ runner.temp }}/kubeconfig
-      - run: docker build --tag "$IMAGE" .
-      - run: kind load docker-image "$IMAGE"
+          # The registry's set-up reads only the default kubeconfig, so no other is named.
+          registry: true
+      - run: docker build --tag "$IMAGE" . && docker push "$IMAGE"
       # The kernels in SGLang's CPU image need Intel's AMX, which few runners have.
       - run: |
           which=$(grep -q amx_tile /proc/cpuinfo || echo "-k 'not sglang'")
-          make test ARGS="tests/e2e $which --kubeconfig=$RUNNER_TEMP/kubeconfig --image=$IMAGE"
+          make test-external KUBECONFIG="$HOME/.kube/config" ARGS="tests/e2e tests/kubelet $which"
 
   registry:
     if: github.ref_type == 'tag'

@@ -1,17 +1,15 @@
 """`make demo`. Every figure is a live result, and a claim that does not hold ends the run."""
 
 import signal
-import sys
 import time
 import zlib
-from pathlib import Path
 
 from devcluster import images
+from devcluster.bare import exports
 from devcluster.client import CommandFailed
 from devcluster.cluster import dev_cluster
 from devcluster.demo.asking import WORDS, Answer, long_prompt
 from devcluster.demo.steps import Steps
-from devcluster.setup.programs import program
 
 STAMPS = ("KVSEAL_IMAGE_DIGEST", "KVSEAL_WEIGHTS_SHA256", "KVSEAL_TOKENIZER_SHA256")
 STARTED = time.monotonic()
@@ -36,6 +34,7 @@ def run(*, keep: bool) -> None:
 def _deploy(steps: Steps) -> str:
     _heading("1. One resource becomes a measured, running deployment")
     _say("$ kubectl apply -f examples/", steps.apply_examples())
+    steps.hold_epoch()
     steps.start_stock()
     revision: str = steps.ready()["revision"]["id"]
     _say("$ kubectl get sid", steps.cluster.kubectl("get", "sid"))
@@ -86,9 +85,7 @@ def _rotate(steps: Steps, prompt: str) -> None:
     _say("$ kubectl kvseal rotate chat --wait", steps.cluster.kvseal("rotate", "chat", "--wait"))
     _require(steps.ready()["keyId"] != key, f"key {key} no longer seals")
     _require(steps.lifetime() == before, f"pod {before[0]} runs on, with {before[1]} restarts")
-    acme = steps.tenants()[0]
-    # A conversation's epoch may just have turned, in which case the first of these refills it.
-    cached = acme.ask(prompt).cached_tokens or acme.ask(prompt).cached_tokens
+    cached = steps.tenants()[0].ask(prompt).cached_tokens
     _require(cached, f"acme still hits its cache ({cached} tokens)")
 
 
@@ -108,10 +105,9 @@ def _swap(steps: Steps, old: str) -> None:
 
 def _stay_up(steps: Steps) -> None:
     acme, zephyr = steps.tenants()
-    tools = f"{Path(sys.executable).parent}:{program('kubectl').parent}"
     _say(
         "The cluster stays up until Ctrl-C. In another terminal:",
-        f"  export KUBECONFIG={steps.cluster.kubeconfig} PATH={tools}:$PATH",
+        f"  {exports(steps.cluster)}",
         f"  export OPENAI_BASE_URL={acme.url} ACME_KEY={acme.key} ZEPHYR_KEY={zephyr.key}",
         "  kubectl kvseal status chat",
         '  curl $OPENAI_BASE_URL/completions -H "Authorization: Bearer $ACME_KEY" \\',

@@ -1,20 +1,26 @@
 """What a user would do with the examples, one step a method. Each returns what it saw."""
 
+import json
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from redis import Redis
 
 from devcluster.client import Client, CommandFailed
 from devcluster.demo import stock
 from devcluster.demo.asking import Tenant
 from devcluster.setup.cache import CHECKOUT
+from kvseal_operator.cluster.api import Api, path
 
 EXAMPLES = CHECKOUT / "examples"
 PATIENCE_SECONDS = 900
+SID = "SecureInferenceDeployment"
 T = TypeVar("T")
 
 
@@ -31,17 +37,34 @@ class Steps:
         self.keys = {name: secrets.token_hex(24) for name in ("acme", "zephyr")}
         self._image = image
         self._progress = progress
+        # Waiting through kubectl would take a tenth of a core.
+        self._api = Api.connect(str(cluster.kubeconfig))
+        self._expose = cache(cluster.expose)
+
+    def example(self, file: Path) -> dict[str, Any]:
+        resource: dict[str, Any] = yaml.safe_load(file.read_text())
+        return resource
+
+    def apply(self, folder: Path) -> str:
+        return self.cluster.kubectl("apply", "--filename", folder)
 
     def apply_examples(self) -> str:
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "chat-tenants"}}
         applied = self.cluster.apply(secret | {"stringData": self.keys})
-        return applied + self.cluster.kubectl("apply", "--filename", EXAMPLES)
+        return applied + self.apply(EXAMPLES)
 
     def swap_model(self) -> str:
-        return self.cluster.kubectl("apply", "--filename", EXAMPLES / "model-swap")
+        return self.apply(EXAMPLES / "model-swap")
+
+    def hold_epoch(self) -> None:
+        """Make the epoch so long that none ends, and empties a cache, between two requests."""
+        patch = json.dumps({"spec": {"cache": {"epoch": "99999h"}}})
+        self.cluster.kubectl("patch", "sid", "chat", "--type=merge", "--patch", patch)
 
     def start_stock(self) -> None:
-        self.cluster.apply(*stock.stock_engine(self._image))
+        self.cluster.apply(
+            *stock.stock_engine(self.example(EXAMPLES / "chat.yaml")["spec"], self._image)
+        )
 
     def stop_stock(self) -> None:
         self.cluster.kubectl("delete", "pod", stock.NAME)
@@ -50,7 +73,7 @@ class Steps:
         """Wait for the resource's present spec to be served, and return its status."""
 
         def check() -> tuple[dict[str, Any] | None, str]:
-            sid = self.cluster.get("sid", "chat")
+            sid = self._api.call("GET", path(SID, self.cluster.namespace, "chat"))
             status = sid["status"]
             if status["observedGeneration"] != sid["metadata"]["generation"]:
                 return None, "waiting for the operator"
@@ -63,7 +86,7 @@ class Steps:
 
     def purge_of(self, revision: str) -> dict[str, Any]:
         def check() -> tuple[dict[str, Any] | None, str]:
-            for purge in self.cluster.get("cachepurges")["items"]:
+            for purge in self._api.list("CachePurge", self.cluster.namespace):
                 if purge["spec"].get("revision") == revision:
                     status = purge["status"]
                     return purge if "outcome" in status else None, status.get("message", "")
@@ -81,8 +104,7 @@ class Steps:
         return self._tenants_of(stock.NAME)
 
     def pod(self) -> dict[str, Any]:
-        found = self.cluster.get("pods", "--selector=kvseal.io/name=chat")
-        pods: list[dict[str, Any]] = found["items"]
+        pods = self._api.list("Pod", self.cluster.namespace, labelSelector="kvseal.io/name=chat")
         return next(pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
 
     def stamps(self) -> dict[str, str]:
@@ -95,9 +117,11 @@ class Steps:
         restarts = sum(found["restartCount"] for found in pod["status"]["containerStatuses"])
         return pod["metadata"]["name"], restarts
 
+    def store(self) -> Redis:
+        return Redis(*self._expose("kv-store"))
+
     def entries(self, revision: str) -> list[Entry]:
-        host, port = self.cluster.expose("kv-store")
-        with Redis(host, port) as redis:
+        with self.store() as redis:
             store: Any = redis
             keys = sorted(store.scan_iter(f"kv:*:{revision}:*"))
             return [Entry(key.decode(), store.ttl(key), store.get(key)) for key in keys]
@@ -107,7 +131,7 @@ class Steps:
         return self._wait(lambda: (self.entries(revision), "waiting for the engine's saves"))
 
     def _tenants_of(self, service: str) -> tuple[Tenant, Tenant]:
-        host, port = self.cluster.expose(service)
+        host, port = self._expose(service)
         url = f"http://{host}:{port}/v1"
         return Tenant(url, self.keys["acme"]), Tenant(url, self.keys["zephyr"])
 
@@ -121,4 +145,4 @@ class Steps:
                 self._progress(shown := note)
             if time.monotonic() > deadline:
                 raise CommandFailed(f"gave up after {PATIENCE_SECONDS} s: {note}")
-            time.sleep(1)
+            time.sleep(0.25)

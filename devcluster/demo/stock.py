@@ -2,30 +2,33 @@
 
 from typing import Any
 
-import yaml
-
-from devcluster.setup.cache import CHECKOUT
-
 NAME = "stock"
 
 
-def stock_engine(runtime_image: str) -> list[dict[str, Any]]:
-    spec = yaml.safe_load((CHECKOUT / "examples" / "chat.yaml").read_text())["spec"]
-    engine = spec["engine"]
+def stock_engine(spec: dict[str, Any], runtime_image: str) -> list[dict[str, Any]]:
+    """A pod and its Service. `spec` is a resource's, whose model is on a hub or a volume."""
+    engine, uri = spec["engine"], spec["model"]["uri"]
     env = {"HOME": "/work", "USER": NAME, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     both = {
         "env": [*engine["env"], *({"name": name, "value": value} for name, value in env.items())],
         "volumeMounts": [
             {"name": "work", "mountPath": "/work"},
+            {"name": "models", "mountPath": "/models"},
             {"name": "shm", "mountPath": "/dev/shm"},  # noqa: S108
         ],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
-    # kvseal's image only downloads the model here.
-    fetch = ["kvseal", "fetch", spec["model"]["uri"], "/work/model"]
-    serve = ["vllm", "serve", "/work/model", "--served-model-name=chat"]
+    if uri.startswith("pvc://"):
+        claim, _, folder = uri.removeprefix("pvc://").partition("/")
+        models, first = {"persistentVolumeClaim": {"claimName": claim}}, []
+    else:
+        # kvseal's image only downloads the model here.
+        folder, fetch = "model", ["kvseal", "fetch", uri, "/models/model"]
+        models = {"emptyDir": {}}
+        first = [{"name": "fetch", "image": runtime_image, "command": fetch, **both}]
+    serve = ["vllm", "serve", f"/models/{folder}", "--served-model-name=chat"]
     pod = {
-        "initContainers": [{"name": "fetch", "image": runtime_image, "command": fetch, **both}],
+        "initContainers": first,
         "containers": [
             {
                 "name": "engine",
@@ -40,6 +43,7 @@ def stock_engine(runtime_image: str) -> list[dict[str, Any]]:
         ],
         "volumes": [
             {"name": "work", "emptyDir": {}},
+            {"name": "models", **models},
             {"name": "shm", "emptyDir": {"medium": "Memory"}},
         ],
         "terminationGracePeriodSeconds": 0,

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from ipaddress import IPv4Network
-from pathlib import Path
 
 from pyroute2 import IPRoute
 
@@ -58,15 +57,11 @@ class Sandbox:
 class Network:
     """Creating one moves the calling thread, and all that it starts later, off the machine's."""
 
-    def __init__(self, existing: Path | None = None) -> None:
+    def __init__(self) -> None:
         # No thread can return to the machine's namespace, so one stays behind to open sockets.
         self._outside = ThreadPoolExecutor(max_workers=1)
         self._outside.submit(lambda: None).result()
-        if existing:
-            with existing.open() as namespace:
-                _check(libc.setns(namespace.fileno(), CLONE_NEWNET))
-        else:
-            _check(libc.unshare(CLONE_NEWNET))
+        _check(libc.unshare(CLONE_NEWNET))
         self._namespace = _this_namespace()
         self._hosts = itertools.count(2)
         with IPRoute() as ip:

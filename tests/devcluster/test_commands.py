@@ -1,15 +1,17 @@
-"""What `make demo` and `make test` do before and after their work."""
+"""What `make demo`, `make cluster` and `make test` do before and after their work."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
 from devcluster import preflight
+from devcluster.client import OPERATOR_NAMESPACE, Client
 from devcluster.setup.cache import CHECKOUT, Part, SetupError
 from tests.support.processes import eventually
 
@@ -24,25 +26,45 @@ def processes_naming(folder):
     return named
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
-def test_the_demo_leaves_nothing_running(tmp_path, ending):
-    demo = subprocess.Popen(
-        [sys.executable, "-m", "devcluster", "demo"],
+@contextlib.contextmanager
+def started(command, folder, ending):
+    """Run a command with its files in `folder`, then signal it. Nothing may be left running."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "devcluster", command],
         cwd=CHECKOUT,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
+        env=os.environ | {"TMPDIR": str(folder)},
+        stdout=subprocess.PIPE,
+        text=True,
         # A shell starts a background job, such as a CI run, with this signal ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(ending)
+            process.wait()
+    eventually(lambda: not processes_naming(folder))
+
+
+@pytest.mark.cluster
+def test_the_bare_cluster_has_the_chart_and_nothing_else_until_ctrl_c(tmp_path):
+    with started("cluster", tmp_path, signal.SIGINT) as process:
+        exports = next(line for line in process.stdout if "export" in line)
+        cluster = Client(Path(re.search(r"KUBECONFIG=(\S+)", exports)[1]))
+        found = cluster.get("sid,pods", "--all-namespaces")["items"]
+        assert {one["metadata"]["namespace"] for one in found} == {OPERATOR_NAMESPACE}
+        shell = ["sh", "-ec", f"{exports}\nkubectl kvseal --help; helm list --all-namespaces"]
+        assert "deployed" in subprocess.check_output(shell, text=True)
+    assert (process.returncode, list(tmp_path.glob("devcluster-*"))) == (130, [])
+
+
+@pytest.mark.cluster
+def test_a_demo_that_is_killed_leaves_nothing_running(tmp_path):
+    with started("demo", tmp_path, signal.SIGKILL):
         eventually(lambda: len(processes_naming(tmp_path / "devcluster-")) >= 4, timeout=300)
-    finally:
-        demo.send_signal(ending)
-        demo.wait()
-    eventually(lambda: not processes_naming(tmp_path))
-    if ending == signal.SIGINT:
-        assert (demo.returncode, list(tmp_path.glob("devcluster-*"))) == (130, [])
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("fault", "named"),
     [
@@ -61,27 +83,18 @@ def test_a_machine_that_cannot_run_it_is_told_what_is_missing(monkeypatch, capsy
     assert named in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("fault", "named"),
-    [
-        (("shutil.which", lambda *_, **__: None), "`debootstrap` is missing"),
-        (("subprocess.run", lambda *_, **__: Mock(returncode=1)), "/etc/subuid"),
-        (("devcluster.preflight.NODE_DISK_GB", 10**6), "set TMPDIR"),
-        (("stat.S_IXOTH", 0), "cannot enter"),
-    ],
-)
-def test_a_machine_that_cannot_run_a_kubelet_is_told_what_is_missing(monkeypatch, fault, named):
-    monkeypatch.setattr("tempfile.tempdir", "/")
-    monkeypatch.setattr("os.geteuid", lambda: 1000)
-    monkeypatch.setattr("shutil.which", lambda *_, **__: "/found")
-    monkeypatch.setattr("subprocess.run", lambda *_, **__: Mock(returncode=0))
-    monkeypatch.setattr("devcluster.preflight.NODE_DISK_GB", 0)
-    assert not list(preflight.kubelet_obstacles())
-    monkeypatch.setattr(*fault)
-    (obstacle,) = preflight.kubelet_obstacles()
-    assert named in obstacle
+def test_the_unit_tier_asks_for_no_engine_no_cluster_and_little_memory(
+    monkeypatch, capsys, tmp_path
+):
+    monkeypatch.setenv("KVSEAL_DEV_CACHE", str(tmp_path))
+    monkeypatch.setattr("devcluster.preflight.MEMORY_GB", 10**6)
+    monkeypatch.setattr("devcluster.preflight.DISK_GB", 0)
+    assert preflight.main("unit") == 0
+    said = capsys.readouterr().out
+    assert [part for part in ("PyTorch", "vLLM", "Kubernetes") if part in said] == ["PyTorch"]
 
 
+@pytest.mark.engine
 def test_a_cold_run_says_what_it_will_download(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("KVSEAL_DEV_CACHE", str(tmp_path / "cache"))
     preflight.main("demo")

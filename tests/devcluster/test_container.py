@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import pytest
+
 from devcluster.node import process
 from devcluster.node.container import Container
 from devcluster.node.images import Image
@@ -11,6 +13,7 @@ from devcluster.setup.programs import program
 POLITE = ["/bin/sh", "-c", "trap 'exit 7' TERM; sleep 60 & wait"]
 
 
+@pytest.mark.engine
 def test_one_that_is_stopped_as_it_starts_gets_its_sigterm(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "entered", contextlib.nullcontext)
     launch = process.Launch(POLITE, {"PATH": "/usr/bin:/bin"}, [], "pod", "/tmp", 1000, 1000, True)

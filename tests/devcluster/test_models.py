@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from devcluster.setup.cache import CHECKOUT
 from tests.operator.space import STAND_IN, write_model
 from tests.support.processes import eventually, free_port, listening, running
@@ -17,6 +19,7 @@ print(models.model_folder("acme/private"))
 """
 
 
+@pytest.mark.engine
 def test_the_models_come_from_a_mirror_that_lists_no_tree(tmp_path):
     served = write_model(tmp_path / "hub" / COMMIT, "weights")
     wanted = {path.name: path.read_bytes() for path in served.iterdir()}

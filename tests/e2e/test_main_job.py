@@ -21,7 +21,7 @@ from kvseal.provenance.fingerprint import fingerprint
 from tests.e2e.watching import pod_metrics
 from tests.support.processes import eventually
 
-pytestmark = [pytest.mark.xdist_group("e2e"), pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("e2e"), pytest.mark.timeout(1500)]
 
 
 def warmed(tenant):

@@ -7,10 +7,15 @@ from tests.support.cluster import restricted, with_operator
 
 
 @pytest.fixture(scope="package")
-def cluster(request):
-    kubeconfig, image = (request.config.getoption(name) for name in ("kubeconfig", "image"))
-    if not kubeconfig:
-        pytest.fail("these tests need a real node; run `make test-kubelet`")
+def image(request):
+    """kvseal's own, which also serves wherever any small image with a Python will do."""
+    return request.config.getoption("image")
+
+
+@pytest.fixture(scope="package")
+def cluster(request, image):
+    if not (kubeconfig := request.config.getoption("kubeconfig")):
+        pytest.fail("these tests need a real node; run `make test-external`")
     with with_operator(kubeconfig=kubeconfig, image=image) as cluster:
         yield cluster
 
@@ -24,9 +29,10 @@ def namespace(cluster):
 
 
 @pytest.fixture(scope="module")
-def steps(request, namespace):
+def steps(namespace, image):
     """The examples, served by real vLLM."""
-    steps = Steps(namespace, request.config.getoption("image"), print)
+    steps = Steps(namespace, image, print)
     steps.apply_examples()
+    steps.hold_epoch()
     steps.ready()
     return steps

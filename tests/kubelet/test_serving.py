@@ -1,7 +1,6 @@
-"""The example on a real kubelet, containerd and kube-proxy, in order."""
+"""The example on a real kubelet, container runtime and kube-proxy, in order."""
 
 import contextlib
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +10,10 @@ import pytest
 from devcluster import images
 from devcluster.client import OPERATOR_NAMESPACE
 from devcluster.demo.asking import long_prompt
-from tests.kubelet import registry
 from tests.kubelet.pods import name_of, plain_pod, python, serving_pods, statuses, until
-from tests.operator.space import RESTRICTED
+from tests.support.cluster import RESTRICTED, metrics_path
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
 STREAM_SECONDS = 30
 CONFINEMENT = """
@@ -45,14 +43,11 @@ def served_by(steps, pod):
     return log.count('"relayed"')
 
 
-def test_the_stamped_digest_is_the_registrys_and_the_pod_runs_by_it(steps):
-    digest = registry.digest_of(images.VLLM)
+def test_the_stamped_digest_is_the_runtimes_and_the_pod_runs_by_it(cluster, steps, foreign):
+    digest = cluster.get("pod", foreign)["status"]["containerStatuses"][0]["imageID"].split("@")[1]
     assert steps.stamps()["KVSEAL_IMAGE_DIGEST"] == digest
     assert steps.pod()["spec"]["containers"][0]["image"] == f"{images.VLLM}@{digest}"
     assert statuses(steps.pod())["engine"]["imageID"].endswith(f"@{digest}")
-    patch = {"spec": {"cache": {"epoch": "99999h"}}}
-    steps.cluster.kubectl("patch", "sid/chat", "--type=merge", f"--patch={json.dumps(patch)}")
-    steps.ready()
 
 
 def test_the_runtime_is_injected_into_an_image_that_has_none(cluster, steps, foreign):
@@ -191,7 +186,7 @@ def draining(steps):
 
 
 def serves(steps, name):
-    path = f"/api/v1/namespaces/{steps.cluster.namespace}/pods/{name}:8001/proxy/metrics"
+    path = metrics_path(steps.cluster.get("pod", name))
     return "kvseal_gate_requests_in_flight 1" in steps.cluster.kubectl("get", "--raw", path)
 
 

@@ -21,9 +21,8 @@ from tests.soak.traffic import Traffic, tenants_of
 from tests.soak.watching import Watcher
 from tests.support.cluster import with_operator
 
-# It follows the end-to-end tests, so that their engines are not in memory beside its own.
 # Its length is an option, and each of its waits has a limit.
-pytestmark = [pytest.mark.xdist_group("e2e"), pytest.mark.timeout(0)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
 
 ENGINE_ARGS = ["--enforce-eager", "--dtype=float32", f"--block-size={BLOCK}"]
 ENGINE_ARGS += ["--max-model-len=512", "--num-gpu-blocks-override=40"]

@@ -9,6 +9,14 @@ from devcluster import images
 from devcluster.client import OPERATOR_NAMESPACE, Client, CommandFailed
 from devcluster.cluster import dev_cluster
 
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
 
 def pytest_addoption(parser):
     group = parser.getgroup("kvseal", "running tests/e2e on a real cluster")
@@ -27,6 +35,14 @@ def with_operator(*values, kubeconfig=None, image=images.KVSEAL):
 def restricted(name):
     metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+
+
+def metrics_path(pod, port=8001):
+    """Where the API server relays a pod's metrics, with the token that the pod asks for."""
+    about = pod["metadata"]
+    token = about.get("annotations", {}).get("kvseal.io/admin-token")
+    path = f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}:{port}/proxy/metrics"
+    return f"{path}?token={token}" if token else path
 
 
 @pytest.hookimpl(wrapper=True)
