@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 
+import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -12,7 +13,11 @@ from redis.retry import Retry
 from devcluster.setup.programs import program
 from tests.support.processes import eventually, free_port, listening, running
 
-FLAVOURS = ("redis", "valkey")
+# Valkey gets a few tests in every run, which name it, and all of them in the wide run.
+FLAVOURS = [
+    pytest.param("redis", marks=pytest.mark.engine),
+    pytest.param("valkey", marks=[pytest.mark.engine, pytest.mark.wide]),
+]
 
 
 class Server:
@@ -121,3 +126,37 @@ def impostor(answer):
             yield f"redis://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             listener.shutdown(socket.SHUT_RDWR)
+
+
+class Address:
+    """One address in front of any server, as a Service is. A connection stays where it began."""
+
+    def __init__(self, server):
+        self.server = server
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self.server.port))
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=_relay, args=ends, daemon=True).start()
+
+
+def _relay(source, target):
+    with source:
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)

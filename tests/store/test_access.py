@@ -10,6 +10,8 @@ from kvseal import SealedCache, StoreError
 from tests.store.rig import ACME, LONG_EPOCH, TOKENS
 from tests.store.servers import Server, cluster
 
+pytestmark = pytest.mark.engine
+
 
 def works(cache):
     return cache.put(ACME, TOKENS, b"state") and cache.get(ACME, TOKENS) == b"state"
@@ -21,6 +23,7 @@ def add_the_guides_user(server):
     server("ACL", "SETUSER", "kvseal", "on", ">secret", *rules)
 
 
+@pytest.mark.parametrize("flavour", ["redis", "valkey"])
 def test_the_guides_acl_is_enough_for_everything(flavour, tmp_path, open_cache, caplog):
     with Server(flavour, tmp_path) as server:
         add_the_guides_user(server)
@@ -42,21 +45,21 @@ def test_a_missing_or_wrong_password_is_named(flavour, tmp_path, open_cache, cap
     assert "hunter2" not in caplog.text
 
 
-def test_a_purge_that_may_not_delete_fails_loudly(server, open_cache):
-    server("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all", "-unlink")
-    cache = open_cache(server.url.replace("//", "//app:secret@"))
+def test_a_purge_that_may_not_delete_fails_loudly(own_server, open_cache):
+    own_server("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all", "-unlink")
+    cache = open_cache(own_server.url.replace("//", "//app:secret@"))
     assert works(cache)
     with pytest.raises(StoreError, match=r"after deleting 0.*NOPERM"):
         cache.purge(all=True)
 
 
-def test_a_renewal_that_is_forbidden_is_logged_and_costs_no_hit(server, open_cache, caplog):
-    server("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all", "-pexpire")
-    cache = open_cache(server.url.replace("//", "//app:secret@"))
+def test_a_renewal_that_is_forbidden_is_logged_and_costs_no_hit(own_server, open_cache, caplog):
+    own_server("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all", "-pexpire")
+    cache = open_cache(own_server.url.replace("//", "//app:secret@"))
     assert works(cache)
     assert works(cache)
     assert re.search("could not renew.*NOPERM", caplog.text)
-    assert server.admin.keys("kvhits:*") == []
+    assert own_server.admin.keys("kvhits:*") == []
 
 
 def test_credentials_are_read_again_on_reconnect(flavour, tmp_path, open_cache):

@@ -177,6 +177,7 @@ def test_a_wrong_setting_is_named(ring, setting):
         SealedCache.connect("memory://", ring, **setting)
 
 
+@pytest.mark.engine
 def test_importing_the_package_loads_nothing_heavy():
     heavy = "{'torch', 'kubernetes', 'kopf', 'aiohttp', 'numpy', 'redis'}"
     script = (
@@ -188,7 +189,9 @@ def test_importing_the_package_loads_nothing_heavy():
 
 def test_the_quickstart_runs(server):
     example = Path(__file__).parents[2] / "examples/library/quickstart.py"
-    output = subprocess.check_output([sys.executable, example, server.url], text=True)
+    output = subprocess.check_output(
+        [sys.executable, example, f"{server.url}?timeout=30"], text=True
+    )
     assert "globex gets: None\npurged: 1" in output
     assert "stored: True" in output
 

@@ -9,6 +9,8 @@ from tests.support.processes import eventually
 ITEMS = [([number], b"%d" % number) for number in range(200)]
 PROMPTS, PAYLOADS = map(list, zip(*ITEMS, strict=True))
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module", params=FLAVOURS)
 def started(request, tmp_path_factory):

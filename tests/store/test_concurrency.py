@@ -36,6 +36,7 @@ def test_threads_share_a_cache(cache):
     assert cache.top_tenants() == [(cache.tenant_label(ACME.tenant), 320)]
 
 
+@pytest.mark.engine
 def test_children_forked_from_a_busy_parent_share_a_cache(cache):
     exercise(cache, "opens a connection", rounds=1)
     children = [FORK.Process(target=exercise, args=(cache, name)) for name in "abc"]

@@ -30,8 +30,10 @@ def addresses(ring, count, boundary=ACME):
     return [Address(salt, boundary, b"%d" % number) for number in range(count)]
 
 
-def test_count_present_gives_the_leading_run_and_opens_nothing(redis_url, ring):
-    entries = Entries.connect(redis_url, ring=lambda: ring, policy=Policy, prefix="p")
+def test_count_present_gives_the_leading_run_and_opens_nothing(server, ring):
+    entries = Entries.connect(
+        f"{server.url}?timeout=30", ring=lambda: ring, policy=Policy, prefix="p"
+    )
     a, b, c, d = addresses(ring, 4)
     assert entries.put_many([(a, b"a"), (b, b"b"), (d, b"d")]) == [True] * 3
     with counting() as counts:

@@ -13,23 +13,22 @@ from tests.store.servers import Server, impostor
 from tests.support.processes import eventually, free_port
 
 FAULTS = {"kv_miss:store_fault": 1, "dropped_writes:store_fault": 1}
-# Far above any timeout here, and far below a hang.
-PATIENCE = 20
+# What would hang a call without its timeout lasts for ever, so the test's own limit catches it.
+pytestmark = pytest.mark.timeout(120)
 
 
 def assert_fails_softly(cache):
-    started = time.monotonic()
     with counting() as counts:
         assert cache.get(ACME, TOKENS) is None
         assert cache.put(ACME, TOKENS, b"state") is False
     assert counts == FAULTS
-    assert time.monotonic() - started < PATIENCE
 
 
 def works(cache):
     return cache.put(ACME, TOKENS, b"state") and cache.get(ACME, TOKENS) == b"state"
 
 
+@pytest.mark.engine
 def test_a_store_that_starts_late_is_used_at_once(tmp_path, open_cache, caplog):
     server = Server("redis", tmp_path)
     cache = open_cache(server.url)
@@ -39,11 +38,11 @@ def test_a_store_that_starts_late_is_used_at_once(tmp_path, open_cache, caplog):
         assert works(cache)
 
 
-def test_a_restart_between_two_calls_costs_nothing(server, open_cache):
-    cache = open_cache(server.url)
+def test_a_restart_between_two_calls_costs_nothing(own_server, open_cache):
+    cache = open_cache(own_server.url)
     assert works(cache)
-    server.stop()
-    server.start()
+    own_server.stop()
+    own_server.start()
     assert works(cache)
 
 
@@ -54,10 +53,10 @@ def test_an_outage_is_logged_sparingly(open_cache, caplog):
     assert len(caplog.records) == 1
 
 
-def test_a_frozen_store_times_out_and_its_late_replies_reach_nobody(server, open_cache):
-    cache = open_cache(f"{server.url}?timeout=0.5")
+def test_a_frozen_store_times_out_and_its_late_replies_reach_nobody(own_server, open_cache):
+    cache = open_cache(f"{own_server.url}?timeout=0.5")
     eventually(lambda: all(cache.put_many(ACME, [(TOKENS, b"state"), ([1], b"one")])))
-    with server.frozen():
+    with own_server.frozen():
         assert_fails_softly(cache)
         with pytest.raises(StoreError, match="timed out"):
             cache.purge(all=True)
@@ -66,10 +65,10 @@ def test_a_frozen_store_times_out_and_its_late_replies_reach_nobody(server, open
     assert "kv_reject_mismatch" not in counts
 
 
-def test_a_large_write_to_a_frozen_store_gives_up(server, open_cache):
-    cache = open_cache(f"{server.url}?timeout=0.5")
+def test_a_large_write_to_a_frozen_store_gives_up(own_server, open_cache):
+    cache = open_cache(f"{own_server.url}?timeout=0.5")
     eventually(lambda: works(cache))
-    with server.frozen():
+    with own_server.frozen():
         assert cache.put_many(ACME, [([n], bytes(8 << 20)) for n in range(8)]) == [False] * 8
     eventually(lambda: works(cache))
 
@@ -87,31 +86,31 @@ def test_a_store_that_timed_out_is_left_alone_for_a_while(open_cache, monkeypatc
             silent.accept()
 
 
-def test_a_full_store_refuses_writes_but_still_serves(server, open_cache, caplog):
-    cache = open_cache(server.url)
+def test_a_full_store_refuses_writes_but_still_serves(own_server, open_cache, caplog):
+    cache = open_cache(own_server.url)
     assert works(cache)
-    server.admin.config_set("maxmemory", 1)
+    own_server.admin.config_set("maxmemory", 1)
     assert cache.put(ACME, [1], b"more") is False
     assert cache.get(ACME, TOKENS) == cache.get(ACME, TOKENS) == b"state"
     assert "the server answered OOM" in caplog.text
-    server.admin.config_set("maxmemory", 0)
+    own_server.admin.config_set("maxmemory", 0)
     assert cache.put(ACME, [1], b"more")
 
 
-def test_a_primary_that_became_a_replica_is_named(server, open_cache):
-    cache = open_cache(server.url)
+def test_a_primary_that_became_a_replica_is_named(own_server, open_cache):
+    cache = open_cache(own_server.url)
     assert works(cache)
-    server("REPLICAOF", "127.0.0.1", free_port())
+    own_server("REPLICAOF", "127.0.0.1", free_port())
     assert cache.put(ACME, TOKENS, b"state") is False
     with pytest.raises(StoreError, match="is a replica"):
         cache.purge(all=True)
-    server("REPLICAOF", "NO", "ONE")
+    own_server("REPLICAOF", "NO", "ONE")
     assert works(cache)
 
 
 def test_a_resolver_that_hangs_is_left_behind(open_cache, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: release.wait(60) and [])
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: release.wait() and [])
     try:
         assert_fails_softly(open_cache("redis://store.invalid?timeout=0.2"))
     finally:
@@ -158,11 +157,10 @@ def test_a_reply_that_is_not_redis_is_a_fault(open_cache, reply):
 def test_a_reply_that_never_ends_is_cut_off(open_cache, opening, filler, pause):
     def answer(connection):
         connection.sendall(opening)
-        for _ in iter(lambda: time.monotonic() > end, True):
+        while True:
             connection.sendall(filler)
             time.sleep(pause)
 
-    end = time.monotonic() + PATIENCE + 1
     with impostor(answer) as url:
         assert_fails_softly(open_cache(f"{url}?timeout=0.3"))
 

@@ -8,6 +8,7 @@ import pytest
 
 from kvseal import ConfigError, Keyring, SealedCache
 from kvseal.core.epoch import phase
+from kvseal.store.connect import connect
 from tests.store.rig import ACME, LONG_EPOCH, TOKENS, Clock, Raw, counting
 from tests.support.processes import eventually
 
@@ -51,10 +52,14 @@ def test_a_real_store_holds_nothing_without_a_ttl_and_a_hit_renews_it(backend, r
     assert [raw.ttl(key) > 0 for key in raw.keys("")] == [True, True]
 
 
-def test_entries_and_hit_counts_leave_a_real_store_by_themselves(server, open_cache):
-    cache = open_cache(server.url, ttl=1, epoch=1)
-    eventually(lambda: cache.put(ACME, TOKENS, b"state") and cache.get(ACME, TOKENS))
-    eventually(lambda: server.admin.keys() == [])
+def test_a_real_store_is_told_when_entries_and_hit_counts_must_leave(server, ring, clock):
+    cache = SealedCache(connect(f"{server.url}?timeout=30"), ring, ttl=600, epoch=900, clock=clock)
+    assert cache.put(ACME, TOKENS, b"state")
+    assert cache.get(ACME, TOKENS)
+    counter = eventually(lambda: server.admin.keys("kvhits:*"))
+    [entry] = server.admin.keys("kv:*")
+    assert 0 < server.admin.ttl(entry) <= 600
+    assert 0 < server.admin.ttl(*counter) <= 2 * 900
 
 
 def test_a_new_epoch_starts_cold_however_busy_the_entry(cache, clock):

@@ -52,11 +52,11 @@ def test_a_back_end_that_scans_too_widely_costs_no_other_entry(memory, ring, clo
 
 
 def test_a_purge_of_one_of_two_unrelated_servers_does_not_pass_for_both(
-    server, redis_url, open_cache
+    server, own_server, open_cache
 ):
     assert open_cache(server.url).put(ACME, TOKENS, b"state")
     with pytest.raises(StoreError, match="not in a Cluster"):
-        open_cache(f"{redis_url},127.0.0.1:{server.port}").purge(all=True)
+        open_cache(f"{own_server.url},127.0.0.1:{server.port}").purge(all=True)
 
 
 def test_patterns_and_separators_in_names_stay_text(cache, backend, ring):

@@ -8,6 +8,8 @@ from tests.store.rig import ACME, TOKENS
 from tests.store.servers import sentinel
 from tests.support.processes import eventually, free_port
 
+pytestmark = pytest.mark.engine
+
 
 def test_the_cache_follows_a_failover_and_keeps_its_entries(flavour, tmp_path, open_cache):
     def fail_over():

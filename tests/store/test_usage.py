@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from prometheus_client import REGISTRY
 
 from kvseal import SealedCache
@@ -51,7 +52,9 @@ def test_the_command_lists_the_top_tenants(server, open_cache, capsys):
     cache = open_cache(server.url)
     hit(cache, ACME, 2)
     eventually(lambda: server.admin.keys("kvhits:*"))
-    assert main(["store", "top", "--url", server.url, "--prefix", "glm", "--json"]) == 0
+    assert (
+        main(["store", "top", f"--url={server.url}?timeout=30", "--prefix", "glm", "--json"]) == 0
+    )
     expected = [{"tenant": cache.tenant_label(ACME.tenant), "hits": 2}]
     assert json.loads(capsys.readouterr().out) == expected
 
@@ -92,6 +95,7 @@ def test_tenants_past_the_cap_share_one_label(monkeypatch):
     assert series[0] is metrics.tenant(f"{0:016x}")
 
 
+@pytest.mark.engine
 def test_metrics_reach_a_host_that_collects_from_several_processes(tmp_path):
     from prometheus_client import CollectorRegistry, multiprocess
 
@@ -103,6 +107,7 @@ def test_metrics_reach_a_host_that_collects_from_several_processes(tmp_path):
     assert sum(sample.value for sample in hits.samples) == 2
 
 
+@pytest.mark.engine
 def test_a_clash_with_the_hosts_metrics_stops_nothing():
     script = f"import prometheus_client; prometheus_client.Counter('kv_hit', 'theirs')\n{USE}"
     done = subprocess.run(

@@ -1,5 +1,6 @@
 """The back end's operations as Redis commands, each sent to the server that holds its key."""
 
+import contextlib
 import math
 import re
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import TypeAlias
 from kvseal.core.errors import StoreError
 from kvseal.store.backend import Found, Reader, Sealed, T
 from kvseal.store.redis.connection import Command
-from kvseal.store.redis.node import Node, Readers
+from kvseal.store.redis.node import Call, Node, Readers
 from kvseal.store.redis.replies import (
     ProtocolError,
     Reply,
@@ -19,7 +20,7 @@ from kvseal.store.redis.replies import (
     as_list,
     as_text,
 )
-from kvseal.store.redis.topology import Topology, endpoint
+from kvseal.store.redis.topology import Topology, endpoint, require_primary
 from kvseal.store.redis.url import RedisUrl
 from kvseal.store.redis.wire import Deadline
 
@@ -88,16 +89,29 @@ class RedisBackend:
             raise faults[0]
 
     def scan(self, start: str) -> Iterator[list[str]]:
+        """Scan each primary over one connection, and raise if that ends before the whole scan has.
+
+        A cursor means something only to the process that gave it. After a restart or a failover,
+        another would take it without complaint, and skip keys.
+        """
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", start).encode() + b"*"
         primaries = self._primaries()
-        for node in primaries.values():
-            cursor = b"0"
-            while True:
-                command = (b"SCAN", cursor, b"MATCH", pattern, b"COUNT", SCAN_COUNT)
-                position, keys, *_ = as_list(node.call(*command, deadline=self._deadline()), 2)
-                yield [as_text(key) for key in as_list(keys)]
-                if (cursor := as_text(position).encode()) == b"0":
-                    break
+        with contextlib.ExitStack() as stack:
+            calls = {
+                node: stack.enter_context(node.pinned(self._deadline()))
+                for node in primaries.values()
+            }
+            self._require_primaries(calls)
+            # A page from each in turn, so that no server drops its connection as idle.
+            cursors = dict.fromkeys(calls.values(), b"0")
+            while cursors:
+                for call in list(cursors):
+                    command = (b"SCAN", cursors.pop(call), b"MATCH", pattern, b"COUNT", SCAN_COUNT)
+                    position, keys, *_ = as_list(call(*command, deadline=self._deadline()), 2)
+                    if (cursor := as_text(position).encode()) != b"0":
+                        cursors[call] = cursor
+                    yield [as_text(key) for key in as_list(keys)]
+            self._require_primaries(calls)
         # A key could have moved from a server not yet scanned to one already done.
         if self._primaries().keys() != primaries.keys():
             raise StoreError("the store's servers changed during the scan; try again")
@@ -136,6 +150,10 @@ class RedisBackend:
             if "->-" in members or "-<-" in members:
                 raise StoreError("the Cluster is moving slots; try again when it has finished")
         return {(str(node.endpoint), tuple(firsts)): node for node, firsts in starts.items()}
+
+    def _require_primaries(self, calls: Mapping[Node, Call]) -> None:
+        for node, call in calls.items():
+            require_primary(node, call, self._deadline())
 
     def _execute(self, requests: Sequence[Request], readers: Readers = ()) -> list[Reply]:
         """Each request's answer or fault, in one round trip to each server that is concerned."""

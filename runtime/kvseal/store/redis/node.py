@@ -6,11 +6,11 @@ import os
 import ssl
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from kvseal.core.errors import StoreError
-from kvseal.store.backend import Reader
+from kvseal.store.backend import Reader, T
 from kvseal.store.redis.connection import Command, Connection
 from kvseal.store.redis.replies import Reply, ServerError, any_error
 from kvseal.store.redis.url import Endpoint, Login, Tls
@@ -23,6 +23,12 @@ LONGEST_REST = 8.0
 
 # One for each reply to wait for: its reader, or None to have it whole.
 Readers: TypeAlias = Sequence[Reader[Any] | None]
+
+
+class Call(Protocol):
+    """Sends one command to a server, and gives its reply."""
+
+    def __call__(self, *command: bytes, deadline: Deadline) -> Reply: ...
 
 
 class Node:
@@ -48,6 +54,33 @@ class Node:
 
     def run(self, commands: Sequence[Command], readers: Readers, deadline: Deadline) -> list[Reply]:
         """Send the commands in one round trip. An error reply is returned; a fault is raised."""
+        return self._attempt(deadline, lambda: self._run(commands, readers, deadline))
+
+    @contextlib.contextmanager
+    def pinned(self, deadline: Deadline) -> Iterator[Call]:
+        """A `call` over one new connection, which is never replaced, so one server answers all.
+
+        The idle connections are let go, since they may lead to the address's former server.
+        """
+        self.close()
+        connection = self._attempt(deadline, lambda: self._connect(deadline))
+
+        def call(*command: bytes, deadline: Deadline) -> Reply:
+            exchange = functools.partial(self._exchange, connection, [command], [None], deadline)
+            return self._attempt(deadline, exchange)[0]
+
+        try:
+            yield call
+        finally:
+            connection.disconnect()
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().disconnect()
+
+    def _attempt(self, deadline: Deadline, work: Callable[[], T]) -> T:
+        """Do the work unless the server is resting, and make any fault a StoreError."""
         if time.monotonic() < self._resting_until:
             raise StoreError(f"{self.endpoint}: timed out a moment ago")
         try:
@@ -56,7 +89,7 @@ class Node:
             # Another server used up the time, which is no reason to rest this one.
             raise StoreError(f"{self.endpoint}: no time was left to ask it") from None
         try:
-            replies = self._run(commands, readers, deadline)
+            result = work()
         except TimeoutError:
             # Threads that time out together are one failure, not many.
             if time.monotonic() >= self._resting_until:
@@ -70,23 +103,18 @@ class Node:
         except (StoreError, UnicodeError) as error:
             raise StoreError(f"{self.endpoint}: {error}") from None
         self._rest = 0.0
-        return replies
-
-    def close(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self._idle.pop().disconnect()
+        return result
 
     def _run(
         self, commands: Sequence[Command], readers: Readers, deadline: Deadline
     ) -> list[Reply]:
         if connection := self._reuse():
             try:
-                return self._exchange(connection, commands, readers, deadline)
+                return self._exchange_and_keep(connection, commands, readers, deadline)
             except (ConnectionError, ssl.SSLError):
                 # The server restarted or dropped idle clients, so the others are stale too.
                 self.close()
-        return self._exchange(self._connect(deadline), commands, readers, deadline)
+        return self._exchange_and_keep(self._connect(deadline), commands, readers, deadline)
 
     def _reuse(self) -> Connection | None:
         if self._pid != os.getpid():
@@ -111,10 +139,19 @@ class Node:
             for _ in range(late):
                 if isinstance(reply := connection.receive(), ServerError):
                     self._late_error = self._late_error or reply
-            replies = list(map(connection.receive, readers))
+            return list(map(connection.receive, readers))
         except BaseException:
             connection.disconnect()
             raise
+
+    def _exchange_and_keep(
+        self,
+        connection: Connection,
+        commands: Sequence[Command],
+        readers: Readers,
+        deadline: Deadline,
+    ) -> list[Reply]:
+        replies = self._exchange(connection, commands, readers, deadline)
         # A new connection would log in afresh, or follow the host's name to the new primary.
         outdated = any_error(replies, ("NOAUTH", "READONLY"))
         if outdated or len(self._idle) >= MAX_IDLE_CONNECTIONS:

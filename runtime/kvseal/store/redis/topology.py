@@ -7,7 +7,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
 from kvseal.core.errors import StoreError
-from kvseal.store.redis.node import Node
+from kvseal.store.redis.node import Call, Node
 from kvseal.store.redis.replies import ProtocolError, Reply, ServerError, as_int, as_list, as_text
 from kvseal.store.redis.url import Endpoint, RedisUrl
 from kvseal.store.redis.wire import Deadline
@@ -92,7 +92,7 @@ class Topology:
     def _ask(self, node: Node, deadline: Deadline) -> Layout:
         if self._url.service:
             node = self._ask_sentinel(node, self._url.service, deadline)
-        hello = _hello(node, deadline)
+        hello = _hello(node.call, node.endpoint, deadline)
         if hello.get("mode") == "cluster":
             return self._ask_cluster(node, deadline)
         if hello.get("mode") == "sentinel":
@@ -100,10 +100,7 @@ class Topology:
         # Writers would move between them after a fault, and a purge would verify only one.
         if len(set(self._url.seeds)) > 1 and not self._url.service:
             raise StoreError(f"{node.endpoint} is not in a Cluster, so the URL must name it alone")
-        # A replica takes no writes, and a purge of one would prove nothing.
-        if hello.get("role", "master") != "master":
-            node.close()
-            raise StoreError(f"{node.endpoint} is a replica, not the primary")
+        _refuse_replica(node, hello)
         return Layout([0], [SLOTS - 1], [node], clustered=False)
 
     def _ask_sentinel(self, sentinel: Node, service: str, deadline: Deadline) -> Node:
@@ -134,14 +131,26 @@ def endpoint(host: str, port: str, informant: Node) -> Endpoint:
     return Endpoint(host or informant.endpoint.host, int(port))
 
 
-def _hello(node: Node, deadline: Deadline) -> dict[str, str]:
+def require_primary(node: Node, call: Call, deadline: Deadline) -> None:
+    """Ask the server at the other end of `call`, which may have been demoted since it was found."""
+    _refuse_replica(node, _hello(call, node.endpoint, deadline))
+
+
+def _refuse_replica(node: Node, hello: dict[str, str]) -> None:
+    """A replica takes no writes, and a purge of one would prove nothing."""
+    if hello.get("role", "master") != "master":
+        node.close()
+        raise StoreError(f"{node.endpoint} is a replica, not the primary")
+
+
+def _hello(call: Call, where: Endpoint, deadline: Deadline) -> dict[str, str]:
     """HELLO tells a server's mode and role, and unlike INFO or ROLE, no ACL can forbid it."""
-    reply: Reply = node.call(b"HELLO", b"2", deadline=deadline)
+    reply: Reply = call(b"HELLO", b"2", deadline=deadline)
     if isinstance(reply, ServerError):
         # Some proxies lack the command. They stand for a single server.
         if reply.code == "ERR":
             return {}
-        raise StoreError(f"{node.endpoint}: {reply}")
+        raise StoreError(f"{where}: {reply}")
     fields = as_list(reply)
     pairs = zip(fields[::2], fields[1::2], strict=False)
     return {as_text(name): as_text(value) for name, value in pairs if isinstance(value, bytes)}
