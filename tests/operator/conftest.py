@@ -2,18 +2,27 @@ import contextlib
 
 import pytest
 
+from devcluster import images
+from devcluster.client import OPERATOR_NAMESPACE
 from devcluster.cluster import registry_of
 from devcluster.node.images import push
 from devcluster.setup.cache import CHECKOUT
-from tests.operator.space import Space, stand_in_image
+from tests.operator.simulated.simulation import Simulation
+from tests.operator.space import OPERATORS, Space, stand_in_image, until
 from tests.support.cluster import with_operator
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "cluster" in item.fixturenames and item.nodeid.startswith("tests/operator/"):
-            item.add_marker(pytest.mark.xdist_group("operator"))
+def pytest_itemcollected(item):
+    if "cluster" in item.fixturenames:
+        item.add_marker(pytest.mark.cluster)
+        item.add_marker(pytest.mark.xdist_group("operator"))
+
+
+@pytest.fixture
+def simulated(tmp_path, monkeypatch, caplog):
+    with contextlib.closing(Simulation(tmp_path / "models", monkeypatch, caplog)) as simulation:
+        yield simulation
 
 
 @pytest.fixture(scope="package")
@@ -37,17 +46,29 @@ def module_space(cluster):
         yield space
 
 
-@pytest.fixture(scope="module")
-def shared_space(module_space):
-    module_space.deploy(replicas=2)
-    return module_space
+@pytest.fixture(scope="package")
+def shared_space(cluster):
+    space = Space(cluster)
+    space.deploy(replicas=2)
+    return space
 
 
 @pytest.fixture
 def live(shared_space):
-    """Two pods that a module's tests share. None may restart, and no request may fail."""
+    """Two pods that tests share, and leave as they were. None may restart, and no request fail."""
     shared_space.ready()
     before = shared_space.lifetimes()
     with shared_space.traffic():
         yield shared_space
     assert shared_space.lifetimes() == before
+
+
+@pytest.fixture(scope="module")
+def without_chart(cluster):
+    """No operator runs, until a test installs the chart or the module ends."""
+    system = cluster.within(OPERATOR_NAMESPACE)
+    system.helm("uninstall", "kvseal", "--wait")
+    until(lambda: not system.get("pods", "--selector", OPERATORS)["items"])
+    yield system
+    if not system.get("deployments")["items"]:
+        system.install_operator(images.KVSEAL)

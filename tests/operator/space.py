@@ -2,22 +2,27 @@
 
 import base64
 import contextlib
+import io
 import json
 import secrets
+import sys
 import threading
 import time
 import urllib.error
 import urllib.request
 from functools import cache, cached_property
 from pathlib import Path
+from unittest import mock
 
 from redis import Redis
 
 from devcluster import images
-from devcluster.client import OPERATOR_NAMESPACE
+from devcluster.client import OPERATOR_NAMESPACE, CommandFailed
 from devcluster.node.images import Image
 from kvseal import Keyring
 from kvseal.core.boundary import tenant_label
+from kvseal.provenance.fingerprint import fingerprint
+from kvseal_operator import kubectl
 from kvseal_operator.cluster.api import Api, path
 from tests.support.processes import eventually
 
@@ -26,6 +31,7 @@ ENGINE = "localhost/stand-in:1"
 SID = "SecureInferenceDeployment"
 KEYS = {"acme": "sk-Aq81vN3xT0pLw6Rc", "zephyr": "sk-Zr57mK2bW9hJd4Ue"}
 SHARED_STORE = "redis://kv-store.default:6379"
+OPERATORS = "app.kubernetes.io/name=kvseal-operator"
 PATIENCE = 180
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -83,35 +89,38 @@ def until(check):
     return eventually(check, timeout=PATIENCE, interval=0.25)
 
 
+def run_plugin(*args):
+    """Run the kubectl plugin in this process, which spares its start. The runbooks use kubectl."""
+    out, err = io.StringIO(), io.StringIO()
+    with mock.patch.multiple(sys, stdin=io.StringIO(), stdout=out, stderr=err):
+        try:
+            status = kubectl.main([str(word) for word in args])
+        except SystemExit as stopped:
+            status = stopped.code
+    if status:
+        raise CommandFailed(err.getvalue().strip() or out.getvalue().strip() or status)
+    return out.getvalue()
+
+
 @cache
 def _exposed(cluster, service):
     return cluster.expose(service)
 
 
-class Space:
-    def __init__(self, cluster, name=None, labels=None):
-        self.name = name or f"test-{secrets.token_hex(3)}"
-        self.cluster = cluster.within(self.name)
-        self.trusted = None  # an SSL context, if the gate speaks HTTPS
-        self.api = Api.connect(str(cluster.kubeconfig))
-        labels = {"pod-security.kubernetes.io/enforce": "restricted", **(labels or {})}
-        self.api.call(
-            "POST", path("Namespace", None), {"metadata": {"name": self.name, "labels": labels}}
-        )
-        self.put_secret("tenants", KEYS)
-        self.models = self.claim("models")
-        for flavour in ("red", "green", "blue", "unloadable"):
-            write_model(self.models / flavour, flavour)
+class Namespace:
+    """What a test does through the API, whether the cluster is real or simulated."""
 
-    def claim(self, name):
-        """A new claim, and the folder that backs it."""
-        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
-        uid = self.create("PersistentVolumeClaim", name, spec=spec)["metadata"]["uid"]
-        volume = until(lambda: self.api.get("PersistentVolume", None, f"pvc-{uid}"))
-        return Path(volume["spec"]["hostPath"]["path"])
+    def __init__(self, name, api):
+        self.name, self.api = name, api
+
+    def furnish(self, models):
+        self.put_secret("tenants", KEYS)
+        self.models = models
+        for flavour in ("red", "green", "blue", "unloadable"):
+            write_model(models / flavour, flavour)
 
     def create(self, kind, name, labels=None, **fields):
-        version = "kvseal.io/v1alpha1" if kind == "CachePurge" else "v1"
+        version = "kvseal.io/v1alpha1" if kind in (SID, "CachePurge") else "v1"
         metadata = {"name": name, "namespace": self.name, "labels": labels}
         return self.api.create(
             {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
@@ -135,6 +144,140 @@ class Space:
             self.patch("Secret", name, {"data": data})
         else:
             self.create("Secret", name, data=data)
+
+    def pins(self, flavour="red"):
+        """The parts of a spec that spare it the measure Job."""
+        found = fingerprint(self.models / flavour)
+        model = {"weightsSha256": found.weights, "tokenizerSha256": found.tokenizer}
+        return {
+            "model": model,
+            "engine": {"image": f"{ENGINE}@sha256:{'1' * 64}"},
+            "region": "local",
+        }
+
+    def deploy(self, **spec):
+        self.apply(**spec)
+        return self.ready()
+
+    def edit(self, **spec):
+        self.patch(SID, "chat", {"spec": spec})
+
+    def annotate(self, key, value):
+        self.patch(SID, "chat", {"metadata": {"annotations": {key: value}}})
+
+    def poke(self):
+        """Spare a test the wait for the operator's next look at a user's Secret or file."""
+        self.annotate("test/poke", secrets.token_hex(4))
+
+    @property
+    def status(self):
+        return self.get(SID)["status"]
+
+    @property
+    def revision(self):
+        return self.status["revision"]["id"]
+
+    def reaches(self, kind, reason=None):
+        """Wait for a condition to hold for the present spec, and return its message."""
+
+        def check():
+            sid = self.get(SID)
+            assert sid["status"]["observedGeneration"] == sid["metadata"]["generation"]
+            (found,) = (c for c in sid["status"]["conditions"] if c["status"] == "True")
+            assert (found["type"], found["reason"]) == (kind, reason or found["reason"]), found
+            return found["message"]
+
+        return self.until(check)
+
+    def ready(self):
+        self.reaches("Ready")
+        return self.status
+
+    def pods(self):
+        return self.list("Pod", labelSelector="kvseal.io/name=chat")
+
+    def lifetimes(self):
+        """What would change if any serving pod were replaced, or any container restarted."""
+        return {
+            pod["metadata"]["uid"]: [c["restartCount"] for c in pod["status"]["containerStatuses"]]
+            for pod in self.pods()
+            if "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def env(self, container="engine"):
+        spec = self.get("Deployment")["spec"]["template"]["spec"]
+        found = next(c for c in spec["containers"] if c["name"] == container)
+        return {entry["name"]: entry.get("value") for entry in found["env"]}
+
+    @cached_property
+    def store_prefix(self):
+        return self.env()["KVSEAL_STORE_PREFIX"]
+
+    def ring(self):
+        data = self.get("Secret", "chat-keyring")["data"]
+        return Keyring.loads(base64.b64decode(data["keyring.json"]))
+
+    def purge(self, name="asked", **what):
+        self.create("CachePurge", name, spec={"target": "chat", "reason": "a test", **what})
+
+    def ended_purge(self, **spec):
+        """Wait for the purge whose spec has these fields to end, and return its status."""
+
+        def check():
+            for purge in self.list("CachePurge"):
+                if spec.items() <= purge["spec"].items() and "outcome" in purge["status"]:
+                    return purge["status"]
+            return None
+
+        return self.until(check)
+
+    def reconciled(self):
+        """Return once the operator has looked at the resource again, which it shows in a purge."""
+        name = f"look-{secrets.token_hex(4)}"
+        self.purge(name, revision="0" * 16)
+        self.until(lambda: self.get("CachePurge", name)["status"]["observedGeneration"] > 0)
+        self.delete("CachePurge", name)
+
+    def caches(self, tenant="acme"):
+        prompt = secrets.token_hex(8)
+        assert not self.ask(tenant, prompt)["hit"]
+        return self.ask(tenant, prompt)["hit"]
+
+    def warmed(self, tenant="acme"):
+        """Return a new prompt that is now cached."""
+        prompt = secrets.token_hex(8)
+        assert not self.ask(tenant, prompt)["hit"]
+        assert self.ask(tenant, prompt)["hit"]
+        return prompt
+
+    def confirmed(self, **cache):
+        wanted = {"confirmed": True, **cache}
+        self.until(lambda: wanted.items() <= self.status["cache"].items())
+
+
+class Space(Namespace):
+    """A namespace of the dev cluster."""
+
+    until = staticmethod(until)
+
+    def __init__(self, cluster, name=None, labels=None):
+        super().__init__(
+            name or f"test-{secrets.token_hex(3)}", Api.connect(str(cluster.kubeconfig))
+        )
+        self.cluster = cluster.within(self.name)
+        self.trusted = None  # an SSL context, if the gate speaks HTTPS
+        labels = {"pod-security.kubernetes.io/enforce": "restricted", **(labels or {})}
+        self.api.call(
+            "POST", path("Namespace", None), {"metadata": {"name": self.name, "labels": labels}}
+        )
+        self.furnish(self.claim("models"))
+
+    def claim(self, name):
+        """A new claim, and the folder that backs it."""
+        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        uid = self.create("PersistentVolumeClaim", name, spec=spec)["metadata"]["uid"]
+        volume = until(lambda: self.api.get("PersistentVolume", None, f"pvc-{uid}"))
+        return Path(volume["spec"]["hostPath"]["path"])
 
     def serve(self, name, image, command, port):
         """A pod that sees the models in /models, behind a Service."""
@@ -161,86 +304,14 @@ class Space:
     def apply(self, **spec):
         self.cluster.apply(manifest(**spec))
 
-    def deploy(self, **spec):
-        self.apply(**spec)
-        return self.ready()
-
-    def edit(self, **spec):
-        self.patch(SID, "chat", {"spec": spec})
-
-    def annotate(self, key, value):
-        self.patch(SID, "chat", {"metadata": {"annotations": {key: value}}})
-
-    def poke(self):
-        """Spare a test the wait for the operator's next look at a user's Secret or file."""
-        self.annotate("test/poke", secrets.token_hex(4))
-
     def plugin(self, *args):
-        return self.cluster.kvseal(*args)
-
-    @property
-    def status(self):
-        return self.get(SID)["status"]
-
-    @property
-    def revision(self):
-        return self.status["revision"]["id"]
-
-    def reaches(self, kind, reason=None):
-        """Wait for a condition to hold for the present spec, and return its message."""
-
-        def check():
-            sid = self.get(SID)
-            assert sid["status"]["observedGeneration"] == sid["metadata"]["generation"]
-            (found,) = (c for c in sid["status"]["conditions"] if c["status"] == "True")
-            assert (found["type"], found["reason"]) == (kind, reason or found["reason"]), found
-            return found["message"]
-
-        return until(check)
-
-    def ready(self):
-        self.reaches("Ready")
-        return self.status
-
-    def pods(self):
-        return self.list("Pod", labelSelector="kvseal.io/name=chat")
+        return run_plugin(*args, f"--kubeconfig={self.cluster.kubeconfig}", "-n", self.name)
 
     def admin(self, pod, route):
         """Read a route of a pod's admin port, with the token that the pod's annotation gives."""
         token = pod["metadata"].get("annotations", {}).get("kvseal.io/admin-token")
         url = f"{path('Pod', self.name, pod['metadata']['name'])}:8001/proxy{route}"
         return self.api.text(url, {"token": token} if token else None)
-
-    def lifetimes(self):
-        """What would change if any serving pod were replaced, or any container restarted."""
-        return {
-            pod["metadata"]["uid"]: [c["restartCount"] for c in pod["status"]["containerStatuses"]]
-            for pod in self.pods()
-            if "deletionTimestamp" not in pod["metadata"]
-        }
-
-    def env(self, container="engine"):
-        spec = self.get("Deployment")["spec"]["template"]["spec"]
-        found = next(c for c in spec["containers"] if c["name"] == container)
-        return {entry["name"]: entry.get("value") for entry in found["env"]}
-
-    def ring(self):
-        data = self.get("Secret", "chat-keyring")["data"]
-        return Keyring.loads(base64.b64decode(data["keyring.json"]))
-
-    def purge(self, name="asked", **what):
-        self.create("CachePurge", name, spec={"target": "chat", "reason": "a test", **what})
-
-    def ended_purge(self, **spec):
-        """Wait for the purge whose spec has these fields to end, and return its status."""
-
-        def check():
-            for purge in self.list("CachePurge"):
-                if spec.items() <= purge["spec"].items() and "outcome" in purge["status"]:
-                    return purge["status"]
-            return None
-
-        return until(check)
 
     @cached_property
     def url(self):
@@ -267,18 +338,13 @@ class Space:
                 return error.code
         return None
 
-    def caches(self, tenant="acme"):
-        prompt = secrets.token_hex(8)
-        assert not self.ask(tenant, prompt)["hit"]
-        return self.ask(tenant, prompt)["hit"]
-
     @contextlib.contextmanager
     def traffic(self, tenant="zephyr"):
         """Requests go on throughout the block, and none may fail."""
         replies, failures, done = [self.ask(tenant, "steady")], [], threading.Event()
 
         def send():
-            while not done.wait(0.1):
+            while not done.wait(0.2):
                 try:
                     replies.append(self.ask(tenant, "steady", tenths=1))
                 except Exception as error:
@@ -311,6 +377,26 @@ class Space:
         """Empty the stand-in's own cache, so that it next reads the store."""
         self.ask(prompt="!forget", headers={"X-Kvseal-Agent": "test"})
 
+    def order(self, prompt):
+        """Give every pod's stand-in an order, and return their replies."""
+        replies, count = {}, len(self.pods())
+
+        def all_have_it():
+            reply = self.ask("zephyr", prompt)
+            replies[reply["pod"]] = reply
+            return len(replies) == count
+
+        eventually(all_have_it, timeout=PATIENCE, interval=0)
+        return list(replies.values())
+
+    def allows(self, user, verb, resource, group=""):
+        """What the API server says of a user's right in this namespace."""
+        resource, _, part = resource.partition("/")
+        deed = {"verb": verb, "group": group, "resource": resource, "subresource": part}
+        spec = {"user": user, "resourceAttributes": deed | {"namespace": self.name}}
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return self.api.call("POST", reviews, {"spec": spec})["status"]["allowed"]
+
     @contextlib.contextmanager
     def node_in(self, region):
         def relabel(value):
@@ -324,7 +410,7 @@ class Space:
             relabel("local")
 
     def operator_log(self):
-        selected = ("--selector=app.kubernetes.io/name=kvseal-operator", "--tail=-1")
+        selected = (f"--selector={OPERATORS}", "--tail=-1")
         return self.cluster.within(OPERATOR_NAMESPACE).kubectl("logs", *selected)
 
     def audit(self, event):

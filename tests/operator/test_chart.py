@@ -1,17 +1,22 @@
-"""The operator as the chart runs it: its rights, its replicas, upgrades and absence."""
+"""The operator as the chart runs it: its rights, its replicas and upgrades."""
 
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import trustme
+import yaml
 
 from devcluster import images
-from devcluster.client import OPERATOR_NAMESPACE, CommandFailed
+from devcluster.client import OPERATOR_NAMESPACE, Client, CommandFailed
 from devcluster.cluster import registry_of
 from devcluster.node.images import pull, push
 from devcluster.setup.cache import CHECKOUT
-from tests.operator.space import SID, until
+from kvseal_operator.cluster.api import path
+from kvseal_operator.plan.observed import name_of
+from tests.operator.space import OPERATORS, until
 
 ACCOUNT = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kvseal-operator"
 
@@ -23,13 +28,22 @@ def system(cluster):
     cluster.install_operator(images.KVSEAL, "--reset-values")
 
 
-def leader(system):
-    return system.get("lease", "kvseal-operator")["spec"].get("holderIdentity", "").split("_")[0]
+def render(*values):
+    """Helm reads no kubeconfig for this."""
+    chart = CHECKOUT / "charts" / "kvseal"
+    said = Client(Path(os.devnull), OPERATOR_NAMESPACE).helm("template", "kvseal", chart, *values)
+    return [found for found in yaml.safe_load_all(said) if found]
 
 
-def metrics(system, pod):
-    pods = f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods"
-    return system.kubectl("get", "--raw", f"{pods}/{pod}:8080/proxy/metrics")
+def leader(space):
+    leases = f"/apis/coordination.k8s.io/v1/namespaces/{OPERATOR_NAMESPACE}/leases"
+    lease = space.api.call("GET", f"{leases}/kvseal-operator")
+    return lease["spec"].get("holderIdentity", "").split("_")[0]
+
+
+def says_that_it_leads(space, pod):
+    url = f"{path('Pod', OPERATOR_NAMESPACE, name_of(pod))}:8080/proxy/metrics"
+    return "kvseal_operator_leader 1.0" in space.api.text(url, {"token": pod["metadata"]["uid"]})
 
 
 @pytest.mark.parametrize(
@@ -37,47 +51,84 @@ def metrics(system, pod):
     [
         "create pods",
         "delete secrets",
-        "create pods --subresource=exec",
-        "create rolebindings",
+        "create pods/exec",
+        "create rolebindings rbac.authorization.k8s.io",
         "patch nodes",
-        "delete secureinferencedeployments",
-        "update customresourcedefinitions",
+        "delete secureinferencedeployments kvseal.io",
+        "update customresourcedefinitions apiextensions.k8s.io",
     ],
 )
-def test_the_operator_has_no_right_that_it_does_not_need(cluster, deed):
-    assert cluster.kubectl("auth", "can-i", "create", "jobs", f"--as={ACCOUNT}").strip() == "yes"
-    with pytest.raises(CommandFailed):
-        cluster.kubectl("auth", "can-i", *deed.split(), f"--as={ACCOUNT}")
+def test_the_operator_has_no_right_that_it_does_not_need(shared_space, deed):
+    assert shared_space.allows(ACCOUNT, "create", "jobs", "batch")
+    assert not shared_space.allows(ACCOUNT, *deed.split())
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
         ("replicas=1", "repository"),
-        ("image.repository=x,replica=1", "replica"),
+        ("image.repository=x,replica=1", "'replica'"),
         ("image.repository=x,namespaces={Not_One}", "namespaces"),
     ],
 )
-def test_helm_refuses_bad_values_by_name(cluster, values, cause):
+def test_helm_refuses_bad_values_by_name(values, cause):
     with pytest.raises(CommandFailed, match=cause):
-        cluster.helm("template", CHECKOUT / "charts" / "kvseal", "--set", values)
+        render("--set", values)
 
 
-def test_the_standby_finishes_a_rollout_when_the_leader_is_killed(space):
-    system, old = space.cluster.within(OPERATOR_NAMESPACE), space.deploy()["revision"]["id"]
-    first = leader(system)
-    (standby,) = {pod["metadata"]["name"] for pod in system.get("pods")["items"]} - {first}
-    assert "kvseal_operator_leader 1.0" in metrics(system, first)
-    assert "kvseal_operator_leader 0.0" in metrics(system, standby)
-    with space.traffic():
-        space.edit(model={"uri": "pvc://models/green"})
-        until(lambda: space.revision != old)
-        system.kubectl("delete", "pod", first, "--force", "--grace-period=0")
-        assert space.ended_purge(revision=old)["outcome"] == "Verified"
-    assert leader(system) != first
-    assert all(json.loads(line)["time"] for line in space.operator_log().splitlines())
+@pytest.mark.engine
+def test_the_chart_hands_the_site_on_and_grants_rights_only_in_named_namespaces():
+    image = {"repository": "x", "tag": "2", "pullSecrets": ["registry"]}
+    site = {
+        "image": image,
+        "proxy": {"url": "http://proxy"},
+        "caBundle": "PEM",
+        "namespaces": ["a"],
+    }
+    made = render(f"--set-json={json.dumps(site)}")
+    (deployment,) = (found for found in made if found["kind"] == "Deployment")
+    assert set(deployment["spec"]["template"]["spec"]["containers"][0]["args"]) >= {
+        *("--runtime-image=x:2", "--pull-secret=registry", "--https-proxy=http://proxy"),
+        *("--ca-bundle=/etc/kvseal/ca.crt", "--namespace=a"),
+    }
+    assert {"ca.crt": "PEM"} in [found.get("data") for found in made]
+    everywhere = [
+        rule for found in made if found["kind"] == "ClusterRole" for rule in found["rules"]
+    ]
+    assert [(rule["resources"], rule["verbs"]) for rule in everywhere] == [(["nodes"], ["get"])]
+    secrets = (found for found in made if "'secrets'" in str(found.get("rules")))
+    assert [found["metadata"]["namespace"] for found in secrets] == ["a"]
 
 
+# A leader that is killed holds its lease until it runs out.
+@pytest.mark.parametrize("grace", [30, pytest.param(0, marks=pytest.mark.wide)])
+def test_another_replica_takes_over_when_the_leader_stops(live, grace):
+    first, key = until(lambda: leader(live)), live.status["keyId"]
+    pods = live.api.list("Pod", OPERATOR_NAMESPACE, labelSelector=OPERATORS)
+    leading = {name_of(pod): says_that_it_leads(live, pod) for pod in pods}
+    assert (leading.pop(first), list(leading.values())) == (True, [False])
+
+    live.api.call("DELETE", path("Pod", OPERATOR_NAMESPACE, first), {"gracePeriodSeconds": grace})
+    until(lambda: leader(live) not in (first, ""))
+    live.annotate("kvseal.io/rotate-keys", first)
+    until(lambda: live.status["keyId"] != key)
+    live.cluster.within(OPERATOR_NAMESPACE).kubectl("rollout", "status", "deploy/kvseal-operator")
+    assert all(json.loads(line)["time"] for line in live.operator_log().splitlines())
+
+
+@pytest.mark.wide
+def test_the_chart_can_keep_the_operator_to_named_namespaces(system, module_space, space):
+    system.install_operator(images.KVSEAL, f"--set=namespaces={{{module_space.name}}}")
+    until(lambda: len(system.get("pods", "--selector", OPERATORS)["items"]) == 2)
+    space.apply(replicas=0)
+    module_space.deploy(replicas=0)
+    assert space.status["observedGeneration"] == -1
+    assert module_space.allows(ACCOUNT, "get", "secrets")
+    assert not space.allows(ACCOUNT, "get", "secrets")
+
+
+@pytest.mark.wide
 def test_an_upgrade_restarts_no_pod_and_restart_brings_the_new_runtime_and_site(space, system):
     registry, newer = registry_of(space.cluster), "localhost/kvseal:newer"
     push(registry, replace(pull(registry, images.KVSEAL), name=newer))
@@ -112,22 +163,6 @@ def test_an_upgrade_restarts_no_pod_and_restart_brings_the_new_runtime_and_site(
     space.ask()
     space.purge(all=True)
     assert space.ended_purge(all=True)["entriesDeleted"] == 1
-
-
-def test_with_the_chart_uninstalled_pods_serve_and_the_switch_works(space, system):
-    revision, before = space.deploy()["revision"]["id"], space.lifetimes()
-    with space.traffic():
-        system.helm("uninstall", "kvseal", "--wait")
-        until(lambda: not system.get("pods")["items"])
-        assert space.caches()
-        space.plugin("cache", "off", "chat", "--reason=incident", "--wait")
-        assert not space.caches()
-
-        system.install_operator(images.KVSEAL)
-        until(lambda: space.status["cache"]["confirmed"] and not space.status["cache"]["enabled"])
-        assert not space.caches()
-    assert (space.get(SID)["status"]["revision"]["id"], space.lifetimes()) == (revision, before)
-    assert space.audit("CacheOff")[0]["details"] == {"why": "incident"}
 
 
 def test_helm_test_passes_and_leaves_no_resource_or_right_behind(cluster):

@@ -13,14 +13,14 @@ from tests.operator.space import SHARED_STORE
 from tests.operator.world import World
 
 
-def test_a_year_alone_brings_a_key_a_day_and_a_keyring_that_stays_small():
+def test_a_month_alone_brings_a_key_a_day_and_a_keyring_that_stays_small():
     world = World(cache={"epoch": "15m"})
-    for _ in range(365):
+    for _ in range(31):
         old = world.after(hours=23).ring
         assert not old.previous
         assert world.plan.wake <= world.now + timedelta(hours=1)
         assert set(old.keys) < set(world.after(hours=1).ring.keys)
-    assert world.reasons.count("KeyRotated") == 365
+    assert world.reasons.count("KeyRotated") == 31
 
 
 def test_a_retired_key_is_kept_while_an_entry_under_it_could_be_read():

@@ -1,4 +1,4 @@
-"""The leader, while the API server comes and goes."""
+"""The leader, while the API server comes and goes. Time passes only when the election sleeps."""
 
 import queue
 import threading
@@ -7,18 +7,32 @@ from types import SimpleNamespace
 
 import pytest
 from kubernetes import client
+from kubernetes.leaderelection import leaderelection
 
 from kvseal_operator.cluster import election
 from kvseal_operator.cluster.api import Api
-from tests.support.processes import eventually
+
+START = 1_900_000_000
+SHORT_OUTAGE = range(START + 10, START + 15)
+LONG_OUTAGE = range(START + 40, START + 100)
+
+
+class Clock:
+    now = START
+
+    def time(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < LONG_OUTAGE.stop, "the leader never gave up"
 
 
 class Leases(BaseHTTPRequestHandler):
-    """It holds one Lease, and hangs up on as many calls as it is told to."""
+    """It holds one Lease, and hangs up during an outage."""
 
     def do_GET(self):
-        if self.server.hang_ups:
-            self.server.hang_ups -= 1
+        if self.server.clock.now in (*SHORT_OUTAGE, *LONG_OUTAGE):
             return
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
@@ -27,6 +41,7 @@ class Leases(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         self.server.lease = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.renewed_at = self.server.clock.now
         self.do_GET()
 
     def log_message(self, *_):
@@ -36,8 +51,8 @@ class Leases(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with HTTPServer(("127.0.0.1", 0), Leases) as server:
-        server.lease, server.hang_ups = b'{"spec": {}}', 0
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.lease, server.clock = b'{"spec": {}}', Clock()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -45,18 +60,13 @@ def server():
 def test_the_leader_outlasts_a_short_outage_and_exits_in_a_long_one(server, monkeypatch):
     exits, won = queue.Queue(), threading.Event()
     monkeypatch.setattr(election, "os", SimpleNamespace(_exit=exits.put))
-    monkeypatch.setattr(election, "RETRY_SECONDS", 1)
-    monkeypatch.setattr(election, "RENEW_SECONDS", 5)
+    monkeypatch.setattr(leaderelection, "time", server.clock)
     settings = client.Configuration(host=f"http://127.0.0.1:{server.server_port}")
     settings.proxy, settings.retries = None, 0
     election.Election(Api(client.ApiClient(settings), "", False), "ours", "lease").stand(won.set)
-    assert won.wait(30)
 
-    server.hang_ups = 1
-    eventually(lambda: not server.hang_ups)
-    before = server.lease
-    eventually(lambda: server.lease != before or not exits.empty())
-    assert exits.empty()
-
-    server.hang_ups = 1000
+    assert won.wait(60)
     assert exits.get(timeout=60) == 1
+    assert server.renewed_at > SHORT_OUTAGE.stop
+    # It is gone before another may take the lease.
+    assert LONG_OUTAGE.start < server.clock.now < server.renewed_at + election.LEASE_SECONDS

@@ -1,14 +1,13 @@
 """Living with tools that apply the same manifests again and again."""
 
 import json
-import time
 
 import pytest
 import yaml
 from redis import Redis
 
 from devcluster.setup.cache import CHECKOUT
-from tests.operator.space import KEYS, SID, manifest, until
+from tests.operator.space import SID, manifest, until
 
 EXAMPLES = CHECKOUT / "examples"
 CHILDREN = [
@@ -19,26 +18,20 @@ CHILDREN = [
 ]
 
 
-def reconciled(space):
-    """Return once the operator has looked at the resource again, which a purge proves."""
-    space.purge(name=f"look-{time.monotonic_ns()}", revision="0" * 16)
-    until(lambda: all("outcome" in purge["status"] for purge in space.list("CachePurge")))
-
-
 def test_applying_the_same_manifest_again_changes_nothing(live):
     def versions():
         return [live.get(*child)["metadata"]["resourceVersion"] for child in CHILDREN]
 
     before = versions()
     assert "unchanged" in live.cluster.apply(manifest(replicas=2))
-    reconciled(live)
+    live.reconciled()
     assert versions() == before
 
 
 def test_no_label_or_annotation_of_the_resource_reaches_a_child(live):
     tracking = {"labels": {"argocd": "tracked"}, "annotations": {"argocd": "tracked"}}
     live.patch(SID, "chat", {"metadata": tracking})
-    reconciled(live)
+    live.reconciled()
     assert "argocd" not in json.dumps([live.get(*child) for child in CHILDREN])
 
 
@@ -62,7 +55,8 @@ def test_drift_in_a_child_is_repaired_and_others_labels_are_kept(live):
         ("Service", "chat", {"spec": {"ports": [{"port": 80}]}}),
     ],
 )
-def test_an_object_that_is_not_ours_is_never_taken_over(space, kind, name, fields):
+def test_an_object_that_is_not_ours_is_never_taken_over(simulated, kind, name, fields):
+    space = simulated
     theirs = space.create(kind, name, **fields)["metadata"]
     space.apply(replicas=0)
     assert f"{kind} {name} exists" in space.reaches("Stalled", "NameTaken")
@@ -71,13 +65,17 @@ def test_an_object_that_is_not_ours_is_never_taken_over(space, kind, name, field
     space.ready()
 
 
-def test_a_secret_in_another_namespace_is_not_found(live, space):
-    live.put_secret("elsewhere", {"acme": KEYS["acme"]})
-    space.apply(identity={"apiKeys": {"secretName": "elsewhere"}})
-    assert "Secret elsewhere, which does not exist" in space.reaches("Stalled", "NotFound")
+def test_a_secret_in_another_namespace_is_not_found(live):
+    live.cluster.within("default").kubectl(
+        "create", "secret", "generic", "elsewhere", f"--from-literal=key={'0' * 64}"
+    )
+    live.edit(keys={"secretName": "elsewhere"})
+    assert "Secret elsewhere, which does not exist" in live.reaches("Stalled", "NotFound")
+    live.edit(keys=None)
 
 
-def test_argo_cds_health_check_reads_real_statuses(live, space, redis_url):
+@pytest.mark.engine
+def test_argo_cds_health_check_reads_the_operators_statuses(simulated, redis_url):
     """Redis runs the script: it embeds Lua 5.1, the version that Argo CD's interpreter speaks."""
     settings = yaml.safe_load((EXAMPLES / "argocd" / "argocd-cm.yaml").read_text())["data"]
 
@@ -87,16 +85,14 @@ def test_argo_cds_health_check_reads_real_statuses(live, space, redis_url):
         with Redis.from_url(redis_url, decode_responses=True) as redis:
             return redis.eval(wrapped, 0, json.dumps(resource))
 
-    assert health(live.get(SID)) == "Healthy"
-    new = space.api.create(
-        manifest(model={"uri": "pvc://nowhere"})
-        | {"metadata": {"name": "chat", "namespace": space.name}}
-    )
-    assert health(new) == "Progressing"
+    space = simulated
+    space.apply(model={"uri": "pvc://nowhere"})
+    assert health(space.get(SID)) == "Progressing"
     space.reaches("Stalled")
     assert health(space.get(SID)) == "Degraded"
     space.edit(model={"uri": "pvc://models/red"}, rollout={"canary": True})
     space.ready()
+    assert health(space.get(SID)) == "Healthy"
     space.edit(model={"name": "other"})
     space.reaches("Reconciling", "CanaryHeld")
     assert health(space.get(SID)) == "Suspended"
@@ -105,12 +101,10 @@ def test_argo_cds_health_check_reads_real_statuses(live, space, redis_url):
     assert health(space.get("CachePurge", "asked")) == "Degraded"
 
 
-def test_the_kustomize_example_is_accepted_and_makes_the_secrets_that_it_names(space):
-    built = space.cluster.kubectl("kustomize", EXAMPLES / "kustomize" / "production")
+def test_the_kustomize_example_is_accepted_and_makes_the_secrets_that_it_names(cluster):
+    built = cluster.kubectl("kustomize", EXAMPLES / "kustomize" / "production")
     *secrets, sid = sorted(yaml.safe_load_all(built), key=lambda found: found["kind"])
-    stored = space.cluster.kubectl(
-        "apply", "--dry-run=server", "-f-", "-ojson", stdin=json.dumps(sid)
-    )
+    stored = cluster.kubectl("apply", "--dry-run=server", "-f-", "-ojson", stdin=json.dumps(sid))
     spec = json.loads(stored)["spec"]
     named = {spec["keys"]["secretName"], spec["identity"]["apiKeys"]["secretName"]}
     assert {secret["spec"]["target"]["name"] for secret in secrets} == named

@@ -2,13 +2,15 @@
 
 import contextlib
 
+import pytest
 import yaml
 
 from devcluster.setup.cache import CHECKOUT
 from kvseal_operator.cluster.api import path
-from tests.operator.space import ENGINE, RESTRICTED, Space, until
+from tests.operator.space import ENGINE, RESTRICTED, SID, Space, until
 
 
+@pytest.mark.wide
 def test_an_autoscaler_sets_the_replicas_and_makes_no_revision(space):
     revision = space.deploy()["revision"]["id"]
     scaler = yaml.safe_load((CHECKOUT / "examples" / "autoscaling" / "hpa.yaml").read_text())
@@ -19,45 +21,29 @@ def test_an_autoscaler_sets_the_replicas_and_makes_no_revision(space):
     assert space.revision == revision
 
 
-def test_the_overlay_and_optional_children_are_made_when_asked_for_and_removed_after(space):
-    space.create("ServiceAccount", "reader")
-    space.create("ConfigMap", "extras", data={"note": "x"})
-    template = {
-        "metadata": {"labels": {"team": "search"}},
-        "spec": {
-            "serviceAccountName": "reader",
-            "nodeSelector": {"kubernetes.io/os": "linux"},
-            "volumes": [{"name": "extras", "configMap": {"name": "extras"}}],
-        },
-    }
-    engine = {
-        "volumeMounts": [{"name": "extras", "mountPath": "/extras"}],
-        "env": [{"name": "NOTE", "value": "$(KVSEAL_STORE_URL)"}],
-    }
-    clients = [{"podSelector": {"matchLabels": {"app": "gateway"}}}]
-    space.deploy(
-        podTemplate=template,
-        engine=engine,
-        networkPolicy={"clients": clients},
-        disruptionBudget={"maxUnavailable": 1},
-    )
-    (pod,) = space.pods()
-    assert pod["metadata"]["labels"]["team"] == "search"
-    assert pod["spec"]["serviceAccountName"] == "reader"
-    assert space.env()["NOTE"] == "$$(KVSEAL_STORE_URL)"
-    assert clients[0] in space.get("NetworkPolicy")["spec"]["ingress"][0]["from"]
-    until(lambda: space.get("PodDisruptionBudget")["status"]["currentHealthy"] == 1)
-
-    space.edit(networkPolicy=None, disruptionBudget=None)
-    until(lambda: not (space.get("NetworkPolicy") or space.get("PodDisruptionBudget")))
+def test_the_scale_subresource_leads_an_autoscaler_to_the_pods(live):
+    scale = live.api.call("GET", f"{path(SID, live.name, 'chat')}/scale")
+    assert (scale["spec"]["replicas"], scale["status"]["replicas"]) == (2, 2)
+    assert len(live.list("Pod", labelSelector=scale["status"]["selector"])) == 2
 
 
-def test_a_pod_that_the_api_server_refuses_stalls_with_its_words(space):
-    space.apply(podTemplate={"spec": {"tolerations": [{"operator": "Sometimes"}]}})
-    assert "Sometimes" in space.reaches("Stalled", "ChildRefused")
-    space.deploy()
+def test_no_service_can_take_a_jobs_pod_for_a_server(simulated):
+    simulated.apply(podTemplate={"metadata": {"labels": {"team": "search"}}})
+    (job,) = simulated.until(lambda: simulated.list("Job"))
+    assert "kvseal.io/name" not in job["spec"]["template"]["metadata"]["labels"]
+    assert job["spec"]["template"]["spec"]["readinessGates"]
 
 
+@pytest.mark.wide
+def test_a_namespace_can_be_deleted_and_the_log_says_what_was_left(space):
+    space.deploy(rollout={"drainTimeout": "1s"})  # Kubernetes waits out half the pods' grace
+    prefix = space.store_prefix
+    space.close()
+    until(lambda: not space.api.get("Namespace", None, space.name))
+    assert space.audit("PurgeUnverified")[-1]["details"]["storePrefix"] == f"kv:{prefix}:"
+
+
+@pytest.mark.wide
 def test_jobs_finish_beside_a_mesh_sidecar_that_never_exits(cluster):
     sidecar = {"name": "mesh", "image": ENGINE, "command": ["sleep", "infinity"]}
     sidecar["securityContext"] = RESTRICTED
@@ -68,8 +54,6 @@ def test_jobs_finish_beside_a_mesh_sidecar_that_never_exits(cluster):
         until(lambda: space.get("ServiceAccount", "default"))
         until(lambda: len(space.api.call("POST", pods, trial, dry)["spec"]["containers"]) == 2)
         space.apply(rollout={"drainTimeout": "1s"})
-        # Nor may a Service that selects the user's labels take a Job's pod for a server.
-        assert until(lambda: space.list("Job"))[0]["spec"]["template"]["spec"]["readinessGates"]
         space.ready()
         space.ask()
         space.purge(all=True)

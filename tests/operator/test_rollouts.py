@@ -1,17 +1,15 @@
 """How one revision replaces another, and what becomes of the old one's cache."""
 
-import contextlib
-
 import pytest
 
 from devcluster.client import CommandFailed
-from devcluster.cluster import registry_of
-from devcluster.node.images import push
 from kvseal.provenance.fingerprint import fingerprint
-from kvseal_operator.cluster.api import path
-from tests.operator.space import stand_in_image, until
+from kvseal_operator.manifests.common import Installation
 
-GPU = "example.com/gpu"
+
+@pytest.fixture
+def space(simulated):
+    return simulated
 
 
 def model(flavour):
@@ -22,26 +20,16 @@ def revisions(space):
     return sorted(pod["metadata"]["labels"]["kvseal.io/revision"] for pod in space.pods())
 
 
-@contextlib.contextmanager
-def gpus(space, count):
-    status = path("Node", None, "dev") + "/status"
-    for value in (str(count), None):
-        room = {"capacity": {GPU: value}, "allocatable": {GPU: value}}
-        space.api.call("PATCH", status, {"status": room})
-        if value:
-            yield
-
-
 def test_a_swap_and_a_rollback_fail_no_request_and_each_ends_in_a_purge(space):
     red = space.deploy(replicas=2)["revision"]["id"]
     space.ask(prompt="secret")
     with space.traffic() as replies:
         space.edit(model=model("green"))
-        until(lambda: space.list("CachePurge"))
+        space.until(lambda: space.list("CachePurge"))
         assert red not in revisions(space)
         purged = space.ended_purge(revision=red)
         green = space.ready()["revision"]["id"]
-        assert red not in [entry[0] for entry in space.entries()]
+        assert {entry.revision for entry in space.entries()} == {green}
 
         space.edit(model=model("red"), replicas=1)
         assert space.ended_purge(revision=green)["outcome"] == "Verified"
@@ -52,20 +40,31 @@ def test_a_swap_and_a_rollback_fail_no_request_and_each_ends_in_a_purge(space):
     assert [line["details"]["revision"] for line in space.audit("PurgeVerified")] == [red, green]
 
 
+def test_a_revision_is_not_purged_while_a_replica_set_could_still_make_a_pod_of_it(space):
+    old = space.deploy(replicas=0)["revision"]["id"]
+    labels = {"kvseal.io/part-of": "chat", "kvseal.io/revision": old}
+    space.create("ReplicaSet", "late", labels, spec={"replicas": 1})
+    space.edit(model=model("green"))
+    space.run(30)
+    assert (space.revision != old, space.list("CachePurge")) == (True, [])
+    space.delete("ReplicaSet", "late")
+    assert space.ended_purge(revision=old)["outcome"] == "NothingMatched"
+
+
 def test_a_change_of_engine_is_a_rollout_that_fails_no_request_and_ends_in_a_purge(space):
-    image = "localhost/stand-in-sglang:1"
-    push(registry_of(space.cluster), stand_in_image(image, "2", "sglang"))
     old = space.deploy()["revision"]["id"]
     space.ask(prompt="secret")
     with space.traffic() as replies:
-        space.edit(engine={"type": "SGLang", "image": image})
+        space.edit(engine={"type": "SGLang"})
         purged = space.ended_purge(revision=old)
         space.ready()
     assert (purged["outcome"], purged["entriesDeleted"]) == ("Verified", 2)
     assert len({reply["pod"] for reply in replies}) == 2
     assert not space.ask(prompt="secret")["hit"]
-    assert space.ask(prompt="secret")["hit"]
-    assert {entry[0] for entry in space.entries()} == {space.revision}
+    assert {entry.revision for entry in space.entries()} == {space.revision}
+    engine, gate = (" ".join(one["command"]) for one in space.pods()[0]["spec"]["containers"])
+    assert "-m kvseal.engines.sglang " in engine
+    assert "--engine sglang " in gate
     created = [line["details"]["engine"] for line in space.audit("RevisionCreated")]
     assert created == ["vLLM", "SGLang"]
     assert "SGLang" in space.plugin("status", "chat")
@@ -77,25 +76,37 @@ def test_a_change_of_engine_is_a_rollout_that_fails_no_request_and_ends_in_a_pur
 def test_overlapping_rollouts_purge_every_revision_that_they_pass(space):
     passed = [space.deploy()["revision"]["id"]]
     for change in ({"region": "local"}, {"zone": "b"}, {"engine": {"args": ["--dtype=half"]}}):
+        # A request that does not end keeps this revision's pod alive through the next rollouts.
+        (replica,) = space.until(lambda: [r for r in space.node.serving() if not r.in_flight])
+        replica.ask("acme", "secret")
+        replica.in_flight.append(replica.entry("acme", "long"))
         space.edit(**change, model={"name": f"chat-{len(passed)}"})
-        passed.append(until(lambda: (now := space.revision) not in passed and now))
+        passed.append(space.until(lambda: (now := space.revision) not in passed and now))
+    space.ready()
+    assert revisions(space) == sorted(passed)
+    assert {entry.revision for entry in space.entries()} == set(passed[:-1])
+    assert not space.list("CachePurge")
+
+    for replica in space.node.replicas.values():
+        replica.in_flight.clear()
     for revision in passed[:-1]:
-        assert space.ended_purge(revision=revision)["outcome"] != "Unverified"
-    until(lambda: not space.status["retired"])
-    assert revisions(space) == passed[-1:]
+        assert space.ended_purge(revision=revision)["outcome"] == "Verified"
+    space.until(lambda: not space.status["retired"])
+    assert (revisions(space), space.entries()) == (passed[-1:], [])
 
 
 def test_with_no_spare_room_a_bad_model_costs_one_pod_and_reverting_heals(space):
-    with gpus(space, 3):
-        space.deploy(replicas=3, engine={"resources": {"limits": {GPU: 1}}})
-        with space.traffic():
-            space.edit(model=model("unloadable"))
-            assert "set rollout.maxSurge 0" in space.reaches("Reconciling", "Unschedulable")
-            space.edit(rollout={"maxSurge": 0, "maxUnavailable": 1})
-            assert "the model does not load" in space.reaches("Stalled", "PodFailing")
-            assert space.status["readyReplicas"] == 2
-            space.edit(model=model("red"))
-            assert space.ready()["readyReplicas"] == 3
+    space.node.room = 3
+    space.deploy(replicas=3)
+    with space.traffic():
+        space.edit(model=model("unloadable"))
+        assert "set rollout.maxSurge 0" in space.reaches("Reconciling", "Unschedulable")
+        space.edit(rollout={"maxSurge": 0, "maxUnavailable": 1})
+        assert "the model does not load" in space.reaches("Stalled", "PodFailing")
+        space.run(20)
+        assert space.status["readyReplicas"] == 2
+        space.edit(model=model("red"))
+        assert space.ready()["readyReplicas"] == 3
 
 
 def test_a_canary_holds_at_one_pod_until_it_is_promoted_or_reverted(space):
@@ -107,9 +118,10 @@ def test_a_canary_holds_at_one_pod_until_it_is_promoted_or_reverted(space):
         space.edit(model=model("blue"))
         space.reaches("Reconciling", "CanaryHeld")
         blue = space.revision
+        space.run(60)
         assert revisions(space) == sorted([red, red, blue])
         space.edit(model=model("red"))
-        space.ended_purge(revision=blue)
+        assert space.ended_purge(revision=blue)["outcome"] == "Verified"
         assert (space.revision, space.lifetimes()) == (red, stable)
 
         space.edit(model=model("green"))
@@ -142,20 +154,60 @@ def test_a_spec_that_cannot_run_stalls_with_its_cause_and_the_old_revision_serve
 
 def test_a_moved_tag_and_changed_files_wait_for_a_restart(space):
     tag = "localhost/moving:latest"
-    push(registry_of(space.cluster), stand_in_image(tag, "a"))
+    old, new = (f"localhost/moving@sha256:{digit * 64}" for digit in "ab")
+    space.node.registry[tag] = old
     first = space.deploy(engine={"image": tag})["revision"]
-    push(registry_of(space.cluster), stand_in_image(tag, "b"))
-    space.edit(replicas=2)
-    space.ready()
-    images = {pod["spec"]["containers"][0]["image"] for pod in space.pods()}
-    assert images == {f"{tag}@sha256:{'a' * 64}"}
-
-    (space.models / "red" / "model.safetensors").write_text("pink")
-    space.edit(replicas=1)
-    assert "model.safetensors changed" in space.reaches("Stalled", "FilesChanged")
-    space.plugin("restart", "chat", "--wait")
-    second = space.status["revision"]
-    assert second["imageDigest"] == f"sha256:{'b' * 64}"
-    assert second["weightsSha256"] == fingerprint(space.models / "red").weights
+    space.ask()
+    space.node.registry[tag] = new
+    space.node.other_digests.add(old)
+    # The second change has the model measured again, and must leave the image as it was.
+    for change in ({"replicas": 2}, {"model": model("green")}):
+        space.edit(**change)
+        space.ready()
+        images = {pod["spec"]["containers"][0]["image"] for pod in space.pods()}
+        assert images == {f"{tag}@sha256:{'a' * 64}"}
     space.ended_purge(revision=first["id"])
+    second = space.revision
+
+    space.ask()
+    (space.models / "green" / "model.safetensors").write_text("pink")
+    space.node.serving()[0].changed_files = ["model.safetensors"]
+    assert "model.safetensors changed" in space.reaches("Stalled", "FilesChanged")
+    assert space.revision == second
+    space.plugin("restart", "chat", "--wait")
+    third = space.status["revision"]
+    assert third["imageDigest"] == f"sha256:{'b' * 64}"
+    assert third["weightsSha256"] == fingerprint(space.models / "green").weights
+    assert space.ended_purge(revision=second)["outcome"] == "Verified"
     assert space.ask()["model"] == "pink"
+
+
+def test_more_replicas_make_no_revision_and_replace_no_pod(space):
+    revision, before = space.deploy()["revision"]["id"], space.lifetimes()
+    space.edit(replicas=3)
+    assert (space.ready()["readyReplicas"], space.revision) == (3, revision)
+    assert before.items() < space.lifetimes().items()
+
+
+def test_a_new_operator_restarts_no_pod_and_restart_brings_its_runtime_and_site(space):
+    space.deploy()
+    before, proxy = space.lifetimes(), {"HTTPS_PROXY": "http://proxy:3128"}
+    site = {"pull_secrets": ("registry",), "ca_bundle": "PEM", "proxy_env": proxy}
+    with space.traffic():
+        space.start_operator(Installation("kvseal:newer", **site))
+        space.run(60)
+        assert space.status["outdatedPods"]
+        assert space.lifetimes() == before
+
+        space.plugin("restart", "chat")
+        (job,) = space.until(lambda: space.list("Job"))
+        space.until(lambda: not space.status["outdatedPods"])
+    for child in (job, space.get("Deployment")):
+        pod = child["spec"]["template"]["spec"]
+        assert pod["imagePullSecrets"] == [{"name": "registry"}]
+        assert "kvseal:newer" in [container["image"] for container in pod["containers"]]
+        for container in pod["containers"]:
+            env = {entry["name"]: entry.get("value") for entry in container["env"]}
+            assert proxy.items() <= env.items()
+            assert env["SSL_CERT_FILE"] == "/kvseal/policy/ca.crt"
+    assert space.get("ConfigMap", "chat-policy")["data"]["ca.crt"] == "PEM"

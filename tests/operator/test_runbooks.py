@@ -119,8 +119,11 @@ def test_a_model_swap_ends_in_a_purge(chat, follow, tmp_path):
     assert chat.caches()
     (tmp_path / "old.yaml").write_text(json.dumps(manifest()))
     (tmp_path / "new.yaml").write_text(json.dumps(manifest(model={"uri": "pvc://models/green"})))
-    assert "new revision" in follow("Model swap")
-    assert not chat.entries()
+    old = chat.revision
+    with chat.traffic() as replies:
+        assert "new revision" in follow("Model swap")
+    assert {reply["model"] for reply in replies} == {"red", "green"}
+    assert {revision for revision, _, _ in chat.entries()} == {chat.revision} != {old}
     assert chat.ask()["model"] == "green"
 
 

@@ -1,7 +1,6 @@
 """Where models come from."""
 
 import shutil
-from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -10,13 +9,15 @@ from devcluster import images
 from devcluster.cluster import registry_of
 from devcluster.node.images import push
 from kvseal.provenance.fingerprint import fingerprint
+from kvseal.provenance.source import cache_folder
 from kvseal_operator.plan.digest import digest_of
-from tests.operator.space import ENGINE, STAND_IN, stand_in_image, until, write_model
+from tests.operator.space import ENGINE, STAND_IN, write_model
 from tests.operator.world import World
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
 
+@pytest.mark.wide
 def test_a_private_mirrors_branch_is_pinned_to_its_commit(space):
     repo = space.models / "hub"
     write_model(repo / FIRST, "first")
@@ -39,6 +40,7 @@ def test_a_private_mirrors_branch_is_pinned_to_its_commit(space):
     assert {space.ask()["model"] for _ in range(12)} == {"first"}
 
 
+@pytest.mark.wide
 def test_a_bucket_is_read_once_into_a_cache_claim_adapters_too(space):
     push(registry_of(space.cluster), images.program_image("rclone/rclone:1", "rclone"))
     bucket = space.models / "bucket"
@@ -51,7 +53,7 @@ def test_a_bucket_is_read_once_into_a_cache_claim_adapters_too(space):
     space.claim("downloads")
     model = {
         "uri": "s3://bucket/llm",
-        "adapters": [{"name": "legal", "uri": "s3://bucket/legal"}],
+        "adapters": [{"name": "legal", "uri": "s3://bucket/legal", "tenants": ["*"]}],
         "credentialsSecretName": "s3",
         "cacheClaimName": "downloads",
     }
@@ -65,21 +67,68 @@ def test_a_bucket_is_read_once_into_a_cache_claim_adapters_too(space):
     assert space.ask()["model"] == "from a bucket"
 
 
-def test_with_every_pin_no_job_measures_and_a_pod_refuses_other_files(space):
-    measured = fingerprint(space.models / "red")
-    pins = {"weightsSha256": measured.weights, "tokenizerSha256": measured.tokenizer}
-    space.deploy(model=pins, engine={"image": f"{ENGINE}@sha256:{'1' * 64}"})
-    assert "Job" not in {event["involvedObject"]["kind"] for event in space.list("Event")}
+def fetcher(pod, name="fetch-model"):
+    return next(one for one in pod["spec"]["initContainers"] if one["name"] == name)
+
+
+def test_a_branch_stays_at_the_commit_that_was_measured_until_a_restart(simulated):
+    space = simulated
+    write_model(space.models / FIRST, "first")
+    write_model(space.models / SECOND, "second")
+    space.node.branch = FIRST
+    space.put_secret("hub", {"HF_TOKEN": "hf_token"})
+    space.apply(model={"uri": "hf://acme/private", "credentialsSecretName": "hub"})
+    (job,) = space.until(lambda: space.list("Job"))
+    assert space.ready()["revision"]["commit"] == FIRST
+    engine, gate = space.pods()[0]["spec"]["containers"]
+    for container in (job["spec"]["template"]["spec"]["containers"][0], fetcher(space.pods()[0])):
+        assert container["envFrom"] == [{"secretRef": {"name": "hub"}}]
+    assert "envFrom" not in engine | gate
+
+    space.node.branch = SECOND
+    space.edit(replicas=2)
+    space.ready()
+    assert {space.ask()["model"] for _ in range(2)} == {"first"}
+    space.plugin("restart", "chat", "--wait")
+    assert {space.ask()["model"] for _ in range(2)} == {"second"}
+
+
+def test_pods_look_in_a_cache_claim_for_the_files_that_were_measured(simulated):
+    space = simulated
+    space.create("PersistentVolumeClaim", "downloads")
+    adapter = {"name": "legal", "uri": "s3://bucket/blue", "tenants": ["*"]}
+    model = {"uri": "s3://bucket/red", "adapters": [adapter], "cacheClaimName": "downloads"}
+    revision = space.deploy(model=model)["revision"]
+    red, blue = (fingerprint(space.models / flavour) for flavour in ("red", "blue"))
+    assert revision["weightsSha256"] == red.weights
+    assert revision["adapters"][0]["weightsSha256"] == blue.weights
+
+    (pod,) = space.pods()
+    folders = {"model": cache_folder(red.weights, red.tokenizer)}
+    folders["adapter-0"] = cache_folder(blue.weights, None)
+    for part, folder in folders.items():
+        *_, flag, wanted = fetcher(pod, f"fetch-{part}")["command"]
+        assert (flag, wanted.endswith(f"/{folder}")) == ("--want", True)
+        assert wanted in " ".join(pod["spec"]["containers"][0]["command"])
+
+
+def test_with_every_pin_no_job_measures_and_a_pod_is_told_which_files_to_expect(simulated):
+    space = simulated
+    space.deploy(**space.pins())
     space.edit(model={"uri": "pvc://models/green"})
-    until(lambda: "not the model that was measured" in str(space.pods()))
-    assert space.ask()["model"] == "red"
+    assert "not the model that was measured" in space.reaches("Stalled", "PodFailing")
+    assert (space.node.jobs_run, space.ask()["model"]) == ([], "red")
 
 
-def test_another_registrys_digest_is_taken_only_if_the_images_own_has_it_too(space):
+def test_another_registrys_digest_is_taken_only_if_the_images_own_has_it_too(simulated):
+    space = simulated
     copied, pushed = "mirror.example/copied:1", "mirror.example/pushed:1"
     theirs = f"docker.io/makers/engine@sha256:{'c' * 64}"
-    for name, digit in ((copied, "c"), (pushed, "d")):
-        push(registry_of(space.cluster), replace(stand_in_image(name, digit), held_as=theirs))
+    space.node.registry |= {copied: theirs, pushed: theirs}
+    space.node.other_digests |= {
+        f"mirror.example/copied@sha256:{'c' * 64}",
+        f"mirror.example/pushed@sha256:{'d' * 64}",
+    }
     revision = space.deploy(replicas=0, engine={"image": copied})["revision"]
     assert theirs.endswith(revision["imageDigest"])
 

@@ -1,4 +1,7 @@
-"""A cluster in memory, on which the operator's pure `decide()` runs under a passed-in clock."""
+"""The facts for the operator's pure `decide()`, under a passed-in clock.
+
+A test sets each fact itself. Where pods must come and go and Jobs end, use `simulated`.
+"""
 
 from datetime import UTC, datetime, timedelta
 
@@ -11,14 +14,19 @@ from kvseal_operator.plan.observed import EngineReport, Observed, PodReport
 from tests.operator.space import ENGINE, KEYS, encoded, manifest, merged
 
 PINNED = {
-    "model": {"uri": "hf://a/b", "weightsSha256": "a" * 64, "tokenizerSha256": "b" * 64},
+    "region": "local",
+    "model": {
+        "uri": f"hf://a/b@{'c' * 40}",
+        "weightsSha256": "a" * 64,
+        "tokenizerSha256": "b" * 64,
+    },
     "engine": {"image": f"{ENGINE}@sha256:{'1' * 64}"},
 }
 
 
 def merged_over(base, spec):
     """Merge the sections that `base` has. The others keep their nulls, for `manifest`."""
-    return spec | {name: merged(section, spec.get(name, {})) for name, section in base.items()}
+    return spec | {name: merged(section, spec.get(name, section)) for name, section in base.items()}
 
 
 class World:

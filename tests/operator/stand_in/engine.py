@@ -44,7 +44,7 @@ def versions():
     return {path.name: path.stat().st_ctime_ns for path in args.model_dir.iterdir()}
 
 
-loaded, first_policy = versions(), pod.policy()
+loaded = versions()
 store = pod.store_url and Entries.connect(
     pod.store_url, ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
 )
@@ -52,11 +52,8 @@ cached, held, faults = set(), [], []
 purged = Counter()  # by tenant label
 labels = {}  # by signed salt
 scrubbing = True
+holds = []
 routes = web.RouteTableDef()
-
-
-def policy():
-    return first_policy if "--deaf" in args.rest else pod.policy()
 
 
 def is_stale(signed):
@@ -64,7 +61,7 @@ def is_stale(signed):
         salt = Salt.verify(signed, pod.ring(), pod.provenance.revision)
     except InvalidSalt:
         return True
-    own = policy().for_label(pod.ring(), salt.tenant_label)
+    own = pod.policy().for_label(pod.ring(), salt.tenant_label)
     return salt.generation < own.generation or not own.cache
 
 
@@ -85,7 +82,7 @@ async def status(_):
     stale_held = Counter(labels[signed] for signed in held if is_stale(signed))
     reply = web.json_response(
         {
-            "policy": policy().digest,
+            "policy": pod.policy().digest,
             "fault": next(iter(faults), None),
             "staleCached": len(stale),
             "staleHeld": stale_held.total(),
@@ -113,6 +110,8 @@ async def complete(request):
         faults.append("a planted fault")
     if prompt in ("!stop-scrubbing", "!scrub"):
         scrubbing = prompt == "!scrub"
+    while prompt == "!release" and holds:
+        holds.pop().set()
     try:
         salt = Salt.verify(signed, pod.ring(), pod.provenance.revision)
     except InvalidSalt:
@@ -122,6 +121,9 @@ async def complete(request):
     labels[signed] = salt.tenant_label
     held.append(signed)
     try:
+        if prompt == "!hold":
+            holds.append(asyncio.Event())
+            await holds[-1].wait()
         await asyncio.sleep(body.get("max_tokens", 0) / 10)
     finally:
         held.remove(signed)
@@ -129,7 +131,8 @@ async def complete(request):
         cached.add((signed, prompt))
     if store and not hit:
         store.put_many([(address, prompt.encode())])
-    return web.json_response({"hit": bool(hit), "model": flavour, "pod": os.environ["HOSTNAME"]})
+    own = {"model": flavour, "pod": os.environ["HOSTNAME"], "holding": len(holds)}
+    return web.json_response({"hit": bool(hit), **own})
 
 
 app = web.Application()
