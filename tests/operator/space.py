@@ -24,6 +24,7 @@ from kvseal.core.boundary import tenant_label
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator import kubectl
 from kvseal_operator.cluster.api import Api, path
+from tests.support.cluster import RESTRICTED
 from tests.support.processes import eventually
 
 STAND_IN = Path(__file__).with_name("stand_in")
@@ -33,13 +34,6 @@ KEYS = {"acme": "sk-Aq81vN3xT0pLw6Rc", "zephyr": "sk-Zr57mK2bW9hJd4Ue"}
 SHARED_STORE = "redis://kv-store.default:6379"
 OPERATORS = "app.kubernetes.io/name=kvseal-operator"
 PATIENCE = 180
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "runAsUser": 1000,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 
 
 def stand_in_image(name=ENGINE, digit="1", engine="vllm"):

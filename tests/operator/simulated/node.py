@@ -108,8 +108,9 @@ class Node:
             ready = "False"
         else:
             store = self.stores[url] if (url := env.get("KVSEAL_STORE_URL")) else set()
-            name = name_of(pod)
-            self.replicas[name] = Replica(name, env["KVSEAL_REVISION"], model, store)
+            name, revision = name_of(pod), env["KVSEAL_REVISION"]
+            adapters = _flag(pod["spec"]["containers"][1], "--adapter-tenants") or ""
+            self.replicas[name] = Replica(name, revision, model, store, adapters.rpartition("/")[2])
             self._refresh(pod, now)
         conditions = [{"type": "Ready", "status": ready}]
         return {"phase": "Running", "conditions": conditions, "containerStatuses": statuses}

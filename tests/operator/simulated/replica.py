@@ -21,8 +21,9 @@ class Entry(NamedTuple):
 
 
 class Replica:
-    def __init__(self, name, revision, model, store):
+    def __init__(self, name, revision, model, store, adapters_file):
         self.name, self.revision, self.model, self.store = name, revision, model, store
+        self._adapters_file = adapters_file
         self.cached, self.in_flight = set(), []
         self.purged, self.seen = Counter(), set()
         self.scrubbing = True
@@ -33,6 +34,7 @@ class Replica:
     def mount(self, keys, files):
         self.ring = Keyring.loads(base64.b64decode(keys["keyring.json"]))
         self.policy, self.files = Policy.loads(files["policy.json"].encode()), files
+        self.adapters = files.get(self._adapters_file)
         if not self.deaf:
             self.engine_policy = self.policy
 
@@ -65,9 +67,7 @@ class Replica:
             "currentKey": self.ring.current.id,
             "keys": list(self.ring.keys),
             "policy": self.policy.digest,
-            "adapters": hashlib.sha256(self.files.get("adapters.json", "").encode()).hexdigest()[
-                :16
-            ],
+            "adapters": self.adapters and hashlib.sha256(self.adapters.encode()).hexdigest()[:16],
             "staleRequests": held.total(),
             "staleRequestsByTenant": held,
             "tenantsSeen": len(self.seen),
