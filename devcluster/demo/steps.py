@@ -67,7 +67,7 @@ class Steps:
         )
 
     def stop_stock(self) -> None:
-        self.cluster.kubectl("delete", "pod", stock.NAME)
+        self.cluster.kubectl("delete", "pod", stock.NAME, "--ignore-not-found")
 
     def ready(self) -> dict[str, Any]:
         """Wait for the resource's present spec to be served, and return its status."""

@@ -9,7 +9,7 @@ import yaml
 
 from devcluster import images
 from devcluster.setup.cache import CHECKOUT
-from tests.operator.space import RESTRICTED
+from tests.support.cluster import RESTRICTED
 
 MONITORING = CHECKOUT / "charts" / "kvseal" / "monitoring"
 NAME = "prometheus"
@@ -25,10 +25,12 @@ class Prometheus:
         cluster.kubectl("create", "clusterrolebinding", scope, f"--clusterrole={scope}", account)
         cluster.apply(*_objects())
         self._address = None
+        # A cluster that is not new may hold other resources, with alerts of their own.
+        self.ours = f'namespace=~"{cluster.namespace}|"'
 
     def query(self, expression):
         if not self._address:
-            self._cluster.kubectl("wait", f"pod/{NAME}", "--for=condition=Ready", "--timeout=120s")
+            self._cluster.kubectl("wait", f"pod/{NAME}", "--for=condition=Ready", "--timeout=5m")
             self._address = "{}:{}".format(*self._cluster.expose(NAME))
         url = f"http://{self._address}/api/v1/query?query={urllib.parse.quote(expression)}"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -37,7 +39,7 @@ class Prometheus:
 
     def alerts(self):
         """Every alert that has ever fired."""
-        found = self.query('max_over_time(ALERTS{alertstate="firing"}[1h])')
+        found = self.query(f'max_over_time(ALERTS{{alertstate="firing", {self.ours}}}[1h])')
         return [one["metric"] for one in found]
 
     def dashboard_queries(self):
@@ -59,7 +61,7 @@ def pod_metrics():
 
 def _objects():
     config = yaml.safe_load((CHECKOUT / "examples" / "prometheus" / "scrape.yaml").read_text())
-    config["global"] = {"scrape_interval": "3s", "evaluation_interval": "3s"}
+    config["global"] = {"scrape_interval": "2s", "evaluation_interval": "2s"}
     config["rule_files"] = ["rules.yaml"]
     files = {
         "config.yaml": yaml.dump(config),

@@ -16,6 +16,14 @@ RESTRICTED = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+# The env of a vLLM that serves a tiny model.
+QUICK_VLLM = [
+    {"name": "OMP_NUM_THREADS", "value": "1"},
+    # Or the first request for log probabilities waits for a compiler.
+    {"name": "TORCHDYNAMO_DISABLE", "value": "1"},
+    # The worker then shares the scheduler's process, as on one GPU, and starts sooner.
+    {"name": "VLLM_ENABLE_V1_MULTIPROCESSING", "value": "0"},
+]
 
 
 def pytest_addoption(parser):

@@ -17,7 +17,7 @@ from tests.support.tiers import tier_of
 MOST_ENGINES = 3 if memory_gb() >= MEMORY_GB + 4 else 2
 # How many engines each group has alive at once, longest group first: one that began late would
 # keep the other workers waiting. A group that is not named has one engine, and comes after these.
-GROUPS = {"e2e": 2, "operator": 0}
+GROUPS = {"demo": 2, "e2e": 2, "operator": 0}
 
 
 def group_of(item):
