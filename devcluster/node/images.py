@@ -22,6 +22,8 @@ class Image:
     """Folders that lie elsewhere in a container than on this machine, by their path in it."""
     held_as: str = ""
     """The id of another registry's copy. A node that holds one may report it in place of ours."""
+    limits: Sequence[str] = ()
+    """Flags of `prlimit`, for each process of its containers."""
 
     @property
     def id(self) -> str:

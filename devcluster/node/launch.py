@@ -52,6 +52,7 @@ async def plan_launch(
         user=user,
         group=security.get("runAsGroup", 0),
         read_only_root=security.get("readOnlyRootFilesystem", False),
+        limits=image.limits,
     )
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class Launch:
     user: int
     group: int
     read_only_root: bool
+    limits: Sequence[str] = ()
 
     def arguments(self) -> list[str]:
         words = ["--unshare-user", "--unshare-pid", "--unshare-uts", "--unshare-ipc", "--as-pid-1"]
@@ -59,9 +61,10 @@ class Launch:
 class Process:
     def __init__(self, bwrap: Path, launch: Launch, namespace: int, log: Path) -> None:
         info, report = os.pipe()
+        limited = ["prlimit", *launch.limits] if launch.limits else []
         with log.open("wb") as output, entered(namespace):
             self._bwrap = subprocess.Popen(
-                [bwrap, "--info-fd", str(report), *launch.arguments()],
+                [*limited, bwrap, "--info-fd", str(report), *launch.arguments()],
                 env=launch.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

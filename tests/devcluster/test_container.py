@@ -32,3 +32,15 @@ def test_one_that_is_stopped_as_it_starts_gets_its_sigterm(tmp_path, monkeypatch
 
     asyncio.run(start_and_stop())
     assert container.exit_code == 7
+
+
+@pytest.mark.engine
+def test_an_images_limits_bind_its_containers(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "entered", contextlib.nullcontext)
+    command, env = ["/bin/sh", "-c", "ulimit -Hn"], {"PATH": "/usr/bin:/bin"}
+    launch = process.Launch(command, env, [], "pod", "/tmp", 1000, 1000, True, ["--nofile=77"])
+
+    async def run():
+        return await process.Process(program("bwrap"), launch, 0, tmp_path / "log").wait()
+
+    assert (asyncio.run(run()), (tmp_path / "log").read_text()) == (0, "77\n")

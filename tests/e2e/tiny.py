@@ -22,6 +22,8 @@ class TinySteps(Steps):
         resource = super().example(file)
         spec = resource["spec"]
         spec["model"]["uri"] = f"pvc://models/{SEEDS[spec['model']['uri']]}"
+        # On a busy machine, the usual 2 s could turn a hit in the store into a miss.
+        spec["cache"]["store"]["url"] += "?timeout=120"
         if spec["engine"].get("type") != "SGLang":
             spec["engine"]["args"] = VLLM_ARGS
             spec["engine"]["env"] += QUICK_VLLM

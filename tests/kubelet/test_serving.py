@@ -11,7 +11,7 @@ from devcluster import images
 from devcluster.client import OPERATOR_NAMESPACE
 from devcluster.demo.asking import long_prompt
 from tests.kubelet.pods import name_of, plain_pod, python, serving_pods, statuses, until
-from tests.support.cluster import RESTRICTED, metrics_path
+from tests.support.cluster import RESTRICTED, admin_token
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
@@ -186,7 +186,8 @@ def draining(steps):
 
 
 def serves(steps, name):
-    path = metrics_path(steps.cluster.get("pod", name))
+    path = f"/api/v1/namespaces/{steps.cluster.namespace}/pods/{name}:8001/proxy/metrics"
+    path += f"?token={admin_token(steps.cluster.get('pod', name))}"
     return "kvseal_gate_requests_in_flight 1" in steps.cluster.kubectl("get", "--raw", path)
 
 

@@ -38,6 +38,8 @@ class Entry(NamedTuple):
 @dataclass
 class Evidence:
     tenants: list
+    rogues: list = field(default_factory=list)
+    """The tenants that cause faults."""
     requests: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     purges: list = field(default_factory=list)
@@ -66,7 +68,7 @@ class Evidence:
     def search(self, source, text, now):
         """Texts are too many to keep, so each is searched as it comes."""
         self.searched[source] += len(text)
-        for tenant in self.tenants:
+        for tenant in self.tenants + self.rogues:
             for kind, secret in vars(tenant).items():
                 if (at := text.find(secret)) >= 0:
                     self.disclosed.setdefault(

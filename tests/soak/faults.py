@@ -7,13 +7,13 @@ import signal
 import time
 
 from devcluster.client import OPERATOR_NAMESPACE
+from devcluster.setup.tiny import write_model
 from kvseal.core.boundary import tenant_label
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError, path
 from kvseal_operator.plan.keys import REPLACED
 from tests.soak import processes
 from tests.soak.evidence import SLACK, TTL, Purge, Span
-from tests.soak.models import write_model
 from tests.soak.outages import insist, patiently
 from tests.soak.store import DOWN_AFTER_SECONDS, MAX_BYTES
 from tests.soak.watching import is_serving
@@ -55,7 +55,8 @@ class Faults:
     def swap_model(self, chance):
         old, began = self._status()["revision"]["id"], time.monotonic()
         seed = chance.getrandbits(32)
-        write_model(self._space.models / str(seed), seed)
+        (folder := self._space.models / str(seed)).mkdir()
+        write_model(folder, seed)
         insist(lambda: self._space.edit(model={"uri": f"pvc://models/{seed}"}))
         name = names.child_name("chat", old)
         self._seen.revision_purges.append(self._ended(name, began, f"kv:[^:]+:{old}:"))

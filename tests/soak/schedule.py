@@ -1,4 +1,4 @@
-"""When each fault strikes. A round has three lanes, which run side by side so that faults meet."""
+"""When each fault strikes. A round has four lanes, which run side by side so that faults meet."""
 
 import random
 from typing import NamedTuple
@@ -9,7 +9,13 @@ LANES = (
     ("swap_model", "kill_pod", "kill_api_server"),
     ("rotate_keys", "replace_keys", "purge_tenant", "purge_all"),
     ("kill_operator", "stall_store", "fail_store_over", "fill_store", "corrupt_store"),
+    (
+        *("send_explosive_grammars", "ask_for_too_many_sequences", "flood_with_connections"),
+        *("leave_second_headers_unfinished", "revoke_key_during_upload", "block_tenant_mid_stream"),
+    ),
 )
+# A rogue's connection would end with its pod, and say nothing of the gate. So these take turns.
+ONE_AT_A_TIME = {"swap_model", "kill_pod", *LANES[3]}
 FAULTS = [fault for lane in LANES for fault in lane]
 # After these, a process is new and has had no time to leak. An operator that cannot renew its
 # lease exits.
@@ -26,7 +32,7 @@ def round_of(seed, number, *, restarts):
     chance = random.Random(f"{seed} round {number}")
     lanes = [
         [
-            Step(chance.uniform(1, 12), fault, chance.getrandbits(64))
+            Step(chance.uniform(1, 8), fault, chance.getrandbits(64))
             for fault in chance.sample(lane, len(lane))
         ]
         for lane in LANES

@@ -1,76 +1,93 @@
 """Many tenants on two real engines, while everything around them fails."""
 
+import contextlib
 import itertools
 import random
+import resource
 import subprocess
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from devcluster import images
+from devcluster.cluster import registry_of
+from devcluster.node.images import pull, push
 from devcluster.setup.cache import CHECKOUT
+from devcluster.setup.tiny import write_model
 from tests.operator.space import Space
 from tests.soak import checks, store, summary
+from tests.soak.abuse import ENGINE_BYTES, GATE_DESCRIPTORS, Abuse
 from tests.soak.evidence import BLOCK, EPOCH, TTL, Evidence, Span
 from tests.soak.faults import Faults
-from tests.soak.models import write_model
-from tests.soak.schedule import FAULTS, has_restarts, round_of
+from tests.soak.schedule import FAULTS, ONE_AT_A_TIME, has_restarts, round_of
 from tests.soak.traffic import Traffic, tenants_of
 from tests.soak.watching import Watcher
-from tests.support.cluster import with_operator
+from tests.support.cluster import QUICK_VLLM, with_operator
 
 # Its length is an option, and each of its waits has a limit.
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
 
 ENGINE_ARGS = ["--enforce-eager", "--dtype=float32", f"--block-size={BLOCK}"]
 ENGINE_ARGS += ["--max-model-len=512", "--num-gpu-blocks-override=40"]
-ENGINE_ENV = {
-    "OMP_NUM_THREADS": "1",
-    # Or it keeps a kernel for each size of batch, over 100 MiB that would hide a leak.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0",
-    # Or the first request for log probabilities waits for a compiler.
-    "TORCHDYNAMO_DISABLE": "1",
-    # The worker then shares the scheduler's process, as on one GPU, and starts sooner.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
+# Or it keeps a kernel for each size of batch, over 100 MiB that would hide a leak.
+ENGINE_ENV = [*QUICK_VLLM, {"name": "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "value": "0"}]
 
 
 @pytest.fixture
 def space():
+    # The flood's connections pass through this process and the node, which inherits the limit.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with with_operator() as cluster:
+        registry = registry_of(cluster)
+        push(
+            registry,
+            replace(pull(registry, images.VLLM), limits=[f"--data={ENGINE_BYTES}"]),
+            replace(pull(registry, images.KVSEAL), limits=[f"--nofile={GATE_DESCRIPTORS}"]),
+        )
         yield Space(cluster)
 
 
 def deploy(space, seed, tenants):
-    write_model(space.models / "first", seed)
+    (folder := space.models / "first").mkdir()
+    write_model(folder, seed)
     space.put_secret("many", {tenant.name: tenant.key for tenant in tenants})
-    env = [{"name": name, "value": value} for name, value in ENGINE_ENV.items()]
     space.apply(
         replicas=2,
         model={"uri": "pvc://models/first"},
-        engine={"image": images.VLLM, "args": ENGINE_ARGS, "env": env},
+        engine={"image": images.VLLM, "args": ENGINE_ARGS, "env": ENGINE_ENV},
         identity={"apiKeys": {"secretName": "many"}},
         cache={"store": {"url": store.URL}, "ttl": f"{TTL}s", "epoch": f"{EPOCH}s"},
-        rollout={"maxSurge": 2},
+        # With one that is stopping, that is three engines at most.
+        rollout={"maxSurge": 0, "maxUnavailable": 1},
     )
 
 
-def run_round(faults, lanes, seen):
+def run_round(causes, lanes, seen):
     """Returns a finding for each fault from which the system did not come back."""
+    turn = threading.Lock()
+
+    def strike(step):
+        (cause,) = (getattr(one, step.fault) for one in causes if hasattr(one, step.fault))
+        began = time.monotonic()
+        try:
+            cause(random.Random(step.seed))
+        finally:
+            seen.faults.append(Span(step.fault, began, time.monotonic()))
+            print(f"{time.strftime('%X')} {step.fault}: {time.monotonic() - began:.0f} s")
 
     def run_lane(lane):
         for step in lane:
             time.sleep(step.wait)
-            began = time.monotonic()
             try:
-                getattr(faults, step.fault)(random.Random(step.seed))
+                with turn if step.fault in ONE_AT_A_TIME else contextlib.nullcontext():
+                    strike(step)
             except Exception:
                 return time.monotonic(), f"{step.fault} did not end well: {traceback.format_exc()}"
-            finally:
-                seen.faults.append(Span(step.fault, began, time.monotonic()))
-                print(f"{time.strftime('%X')} {step.fault}: {time.monotonic() - began:.0f} s")
         return None
 
     with ThreadPoolExecutor(len(lanes)) as threads:
@@ -82,20 +99,21 @@ def test_every_promise_holds_while_everything_around_the_engines_fails(space, re
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.run(describe, cwd=CHECKOUT, capture_output=True, text=True).stdout.strip()
     print(f"\nSoaking with seed {seed}")
-    seen = Evidence(tenants_of(seed))
-    deploy(space, seed, seen.tenants)
+    seen = Evidence(tenants_of(seed), rogues=tenants_of(f"{seed} rogue", 2))
+    deploy(space, seed, seen.tenants + seen.rogues)
     redis = store.Store(space)
     watcher = Watcher(space, redis, seen)
     faults = Faults(space, redis, watcher, seen)
 
     with watcher.watching():
         faults.serving()
-        traffic = Traffic(seed, space.cluster.expose("chat"), seen.requests)
+        address = space.cluster.expose("chat")
+        traffic, abuse = Traffic(seed, address, seen.requests), Abuse(space, address, faults, seen)
         start = time.monotonic()
         for number in itertools.count(1):
             with traffic.flowing():
                 lanes = round_of(seed, number, restarts=has_restarts(number, minutes))
-                stuck = run_round(faults, lanes, seen)
+                stuck = run_round((faults, abuse), lanes, seen)
             last = stuck or time.monotonic() > start + 60 * minutes
             if not stuck and (last or number % 4 == 0):
                 faults.pause()

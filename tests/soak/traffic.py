@@ -5,6 +5,7 @@ tenant often sends what another has just had cached.
 """
 
 import contextlib
+import functools
 import http.client
 import itertools
 import json
@@ -16,8 +17,10 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tests.gate.engines import WORDS
-from tests.soak.models import tokenizer
+from tokenizers import Tokenizer
+
+from devcluster.setup.models import tiny_model
+from devcluster.setup.tiny import WORDS
 
 TENANTS, DOCUMENTS = 24, 12
 A_SECOND = 4
@@ -56,11 +59,20 @@ class Request:
     failure: str | None = None
 
 
-def tenants_of(seed):
+@functools.cache
+def tokenizer():
+    return Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
+
+
+def headers_of(tenant):
+    return {"Authorization": f"Bearer {tenant.key}", "Content-Type": "application/json"}
+
+
+def tenants_of(seed, count=TENANTS):
     chance = random.Random(f"{seed} tenants")
     return [
-        Tenant(*(f"{kind}{chance.randbytes(6).hex()}" for kind in ("corp", "sk-", "marker")))
-        for _ in range(TENANTS)
+        Tenant(*(f"{kind}{chance.randbytes(8).hex()}" for kind in ("corp", "sk-", "marker")))
+        for _ in range(count)
     ]
 
 
@@ -125,10 +137,9 @@ class Traffic:
         body |= {"temperature": 0, "logprobs": 0, "ignore_eos": True}
         if ask.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        headers = {"Authorization": f"Bearer {ask.tenant.key}", "Content-Type": "application/json"}
         connection = http.client.HTTPConnection(*self._address, timeout=180)
         try:
-            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            connection.request("POST", "/v1/completions", json.dumps(body), headers_of(ask.tenant))
             with connection.getresponse() as reply:
                 _read(reply, ask, request)
         except Exception as error:

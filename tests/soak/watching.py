@@ -14,6 +14,7 @@ from kvseal_operator.cluster.api import path
 from tests.soak import processes
 from tests.soak.evidence import Entry, Span
 from tests.soak.outages import OUTAGES
+from tests.support.cluster import admin_token
 
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{OPERATOR_NAMESPACE}/leases/kvseal-operator"
 
@@ -51,8 +52,9 @@ class Watcher:
         return holder.partition("_")[0]
 
     def metrics(self, pod, namespace=None, port=8001):
-        url = f"{path('Pod', namespace or self._space.name, pod)}:{port}/proxy/metrics"
-        text = self._space.api.text(url)
+        url = path("Pod", namespace or self._space.name, pod)
+        token = admin_token(self._space.api.call("GET", url))
+        text = self._space.api.text(f"{url}:{port}/proxy/metrics", {"token": token})
         self._seen.search("metrics", text, time.monotonic())
         ours = re.findall(r"^((?:kv|vllm:num_preemptions)\S+) (\S+)$", text, re.MULTILINE)
         return {series: float(value) for series, value in ours if "_created" not in series}

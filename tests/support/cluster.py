@@ -45,12 +45,10 @@ def restricted(name):
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
 
 
-def metrics_path(pod, port=8001):
-    """Where the API server relays a pod's metrics, with the token that the pod asks for."""
+def admin_token(pod):
+    """What a pod's metrics ask for. The operator's pods have no annotation, and take their uid."""
     about = pod["metadata"]
-    token = about.get("annotations", {}).get("kvseal.io/admin-token")
-    path = f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}:{port}/proxy/metrics"
-    return f"{path}?token={token}" if token else path
+    return about.get("annotations", {}).get("kvseal.io/admin-token", about["uid"])
 
 
 @pytest.hookimpl(wrapper=True)
