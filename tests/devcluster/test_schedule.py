@@ -40,6 +40,26 @@ def test_group(name):
     pathlib.Path(f"{name}.saw").write_text(str(alive))
     own.unlink()
 """
+LINGERING = """
+import pytest
+
+alive = []
+
+@pytest.fixture(scope="session")
+def engine():
+    alive.append(1)
+    yield
+    alive.pop()
+
+@pytest.mark.engine
+@pytest.mark.xdist_group("one")
+def test_group(engine):
+    assert alive
+
+@pytest.mark.engine
+def test_after():
+    assert not alive
+"""
 
 
 def run(folder, source, *args):
@@ -62,3 +82,7 @@ def test_groups_wait_until_there_is_room_for_their_engines(tmp_path):
     done = run(tmp_path, CROWD, "--numprocesses=3")
     assert "3 passed" in done.stdout
     assert max(int(file.read_text()) for file in tmp_path.glob("*.saw")) <= MOST_ENGINES
+
+
+def test_a_groups_engine_ends_with_the_group(tmp_path):
+    assert "2 passed" in run(tmp_path, LINGERING, "--numprocesses=1").stdout

@@ -18,6 +18,8 @@ MOST_ENGINES = 3 if memory_gb() >= MEMORY_GB + 4 else 2
 # How many engines each group has alive at once, longest group first: one that began late would
 # keep the other workers waiting. A group that is not named has one engine, and comes after these.
 GROUPS = {"demo": 2, "e2e": 2, "operator": 0}
+# A test in one of these folders counts as one engine, even if it is in no group.
+ENGINE_FOLDERS = ("tests/vllm/", "tests/sglang/")
 
 
 def group_of(item):
@@ -26,15 +28,26 @@ def group_of(item):
 
 
 def turn_of(item):
-    """Single tests come last, and fill the gaps."""
+    """Single tests that need no place come last, and fill the gaps."""
     group = group_of(item)
-    return tier_of(item) != "unit", [group != name for name in GROUPS], not group
+    return (
+        tier_of(item) != "unit",
+        [group != name for name in GROUPS],
+        not group,
+        not engines_of(item),
+    )
 
 
 def engines_of(item):
-    if tier_of(item) == "unit" or not (group := group_of(item)):
+    if tier_of(item) == "unit":
         return 0
-    return GROUPS.get(group, 1)
+    if group := group_of(item):
+        return GROUPS.get(group, 1)
+    return int(item.nodeid.startswith(ENGINE_FOLDERS))
+
+
+def is_last_of_its_group(item, nextitem):
+    return not group_of(item) or group_of(nextitem) != group_of(item)
 
 
 @contextlib.contextmanager
@@ -72,11 +85,17 @@ class Worker:
         try:
             return (yield)
         finally:
-            if self._places and group_of(nextitem) != group_of(item):
+            if self._places and is_last_of_its_group(item, nextitem):
                 self._places.close()
                 self._places = None
             if nextitem and tier_of(nextitem) != "unit" and self._unit_failed.exists():
                 item.session.shouldfail = "a unit test failed, so the slower tiers do not run"
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self, item, nextitem):
+        """End a group's fixtures with it. pytest would keep its engine for the package's sake."""
+        if self._places and group_of(item) and is_last_of_its_group(item, nextitem):
+            item.session._setupstate.teardown_exact(None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item):
