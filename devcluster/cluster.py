@@ -16,7 +16,7 @@ from devcluster.setup.cache import CHECKOUT, SetupError
 from devcluster.setup.sglang import SGLANG, chosen_sglang
 
 OWN_NAMESPACES = ("--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc")
-START_SECONDS = 120
+START_SECONDS = 300
 
 
 @contextlib.contextmanager
