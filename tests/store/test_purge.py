@@ -87,7 +87,7 @@ def test_a_large_purge_uses_no_command_that_blocks_the_server(server, open_cache
     used = server.admin.info("commandstats")
     assert used["cmdstat_scan"]["calls"] > 5
     assert {name.removeprefix("cmdstat_") for name in used} <= {
-        *("scan", "unlink", "hello", "config|resetstat")
+        *("scan", "unlink", "hello", "role", "config|resetstat")
     }
 
 

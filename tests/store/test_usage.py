@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from prometheus_client import REGISTRY
@@ -69,17 +70,19 @@ def test_metrics_carry_the_tier_the_label_sizes_and_remaining_ttls(
             REGISTRY.get_sample_value("kvseal_store_remaining_ttl_seconds_sum"),
         ]
 
+    # No other test has counted anything under this label.
+    measured = replace(ACME, tenant="measured-corp")
     monkeypatch.setattr(metrics, "_tenants", {})
     cache, before = SealedCache(memory, ring, epoch=10**9, clock=clock), sums()
-    cache.put(ACME, TOKENS, bytes(1000))
+    cache.put(measured, TOKENS, bytes(1000))
     clock.now += 100
-    cache.get(ACME, TOKENS)
+    cache.get(measured, TOKENS)
     assert [round(now - then) for now, then in zip(sums(), before, strict=True)] == [
         1000,
         1000,
         500,
     ]
-    labels = {"tier": "store", "tenant": cache.tenant_label(ACME.tenant)}
+    labels = {"tier": "store", "tenant": cache.tenant_label(measured.tenant)}
     assert REGISTRY.get_sample_value("kv_hit_total", labels) == 1
     assert REGISTRY.get_sample_value("kv_write_total", labels) == 1
     for cause in ("region", "modelhash", "mismatch", "expired"):

@@ -1,12 +1,12 @@
 """What the sealed cache needs of a key-value service. A back end sees only sealed bytes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from kvseal.core.envelope import Read, Sealed
 from kvseal.core.errors import StoreError
 
-__all__ = ["Backend", "Found", "Reader", "Sealed"]
+__all__ = ["Backend", "Found", "Reader", "Replicated", "Sealed"]
 
 T = TypeVar("T")
 
@@ -48,3 +48,11 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Let go of connections and memory."""
+
+
+@runtime_checkable
+class Replicated(Protocol):
+    """A back end that keeps copies, from which a failover could bring a deleted key back."""
+
+    def wait_for_replicas(self) -> None:
+        """Return once every copy has all that was done so far, or raise."""

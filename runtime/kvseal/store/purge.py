@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kvseal.core.address import COUNTER_KEY, ENTRY_KEY, LABEL, Keyspace
 from kvseal.core.errors import ConfigError, StoreError
-from kvseal.store.backend import Backend
+from kvseal.store.backend import Backend, Replicated
 from kvseal.store.reporting import describe
 
 MAX_SCANS = 5
@@ -43,6 +43,8 @@ def purge(
         if revision is None:
             for page in our_keys(backend, keyspace.counters(), COUNTER_KEY, tenant_label):
                 backend.delete([key[0] for key in page])
+        if isinstance(backend, Replicated):
+            backend.wait_for_replicas()
     except Exception as error:
         cause = describe(error)
         raise StoreError(f"the purge did not finish, after deleting {deleted}: {cause}") from None

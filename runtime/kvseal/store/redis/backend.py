@@ -1,6 +1,7 @@
 """The back end's operations as Redis commands, each sent to the server that holds its key."""
 
 import contextlib
+import functools
 import math
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import TypeAlias
 
 from kvseal.core.errors import StoreError
 from kvseal.store.backend import Found, Reader, Sealed, T
+from kvseal.store.redis import replication
 from kvseal.store.redis.connection import Command
 from kvseal.store.redis.node import Call, Node, Readers
 from kvseal.store.redis.replies import (
@@ -28,6 +30,8 @@ MAX_REDIRECTS = 4
 # A page of this many keys fits in what a connection reads ahead.
 SCAN_COUNT = b"750"
 UNLINK_COUNT = 1000
+# A replica says how far it has got once a second.
+REPLICA_SECONDS = 10
 # Replies after which the layout that chose the server can no longer be trusted.
 STALE_LAYOUT = ("MOVED", "READONLY", "CLUSTERDOWN", "MASTERDOWN")
 
@@ -126,6 +130,12 @@ class RedisBackend:
         ]
         return sum(map(as_int, self._execute(requests)))
 
+    def wait_for_replicas(self) -> None:
+        deadline = Deadline(REPLICA_SECONDS + self._timeout)
+        for node in self._primaries().values():
+            with node.pinned(self._deadline()) as call:
+                replication.wait(node.endpoint, functools.partial(self._role, call), deadline)
+
     def lifetimes(self, keys: Sequence[str]) -> list[float | None]:
         """The seconds that each key has left, or None if it is gone."""
         return [_left(as_int(ttl)) for ttl in self._execute([(b"PTTL", k.encode()) for k in keys])]
@@ -150,6 +160,9 @@ class RedisBackend:
             if "->-" in members or "-<-" in members:
                 raise StoreError("the Cluster is moving slots; try again when it has finished")
         return {(str(node.endpoint), tuple(firsts)): node for node, firsts in starts.items()}
+
+    def _role(self, call: Call) -> Reply:
+        return call(b"ROLE", deadline=self._deadline())
 
     def _require_primaries(self, calls: Mapping[Node, Call]) -> None:
         for node, call in calls.items():
