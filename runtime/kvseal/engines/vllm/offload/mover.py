@@ -60,6 +60,8 @@ class Mover:
         self._closed = False
         self._readers = ThreadPoolExecutor(2, "kvseal-load")
         self._writer = ThreadPoolExecutor(1, "kvseal-save")
+        # Apart from those two, so that a slow store keeps no plaintext waiting to be zeroed.
+        self._wiper = ThreadPoolExecutor(1, "kvseal-wipe")
 
     def save(self, transfer: Transfer) -> None:
         """Call it in the step that was given the transfer, after the forward pass."""
@@ -96,8 +98,8 @@ class Mover:
         self._closed = True
         for load in self._loads.values():
             _discard(load)
-        self._readers.shutdown(wait=False)
-        self._writer.shutdown(wait=False)
+        for threads in (self._readers, self._writer, self._wiper):
+            threads.shutdown(wait=False)
 
     def _stage(self, batch: Transfer) -> str | None:
         """Returns why it could not."""
@@ -124,7 +126,7 @@ class Mover:
             except torch.OutOfMemoryError:
                 log.warning("dropped a load: the device has no memory to stage it")
                 return False
-            self._readers.submit(wipe)
+            self._wiper.submit(wipe)
             load.batches.popleft()
             load.deadline = self._clock() + STALL_SECONDS
         if not load.batches:

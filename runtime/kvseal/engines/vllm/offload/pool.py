@@ -1,5 +1,6 @@
 """One worker's KV tensors, read and written as rows of bytes, a row for each block."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -33,10 +34,11 @@ class Pool:
         index = self._index(blocks)
         staged = self.staging(len(blocks))
         rows = torch.empty_like(staged, device=self._device) if self._on_gpu else staged
-        for layer, columns in self._columns(rows):
-            gathered = layer[index]
-            columns.copy_(gathered)
-            gathered.zero_()
+        with _zeroed_on_failure(rows):
+            for layer, columns in self._columns(rows):
+                gathered = layer[index]
+                columns.copy_(gathered)
+                gathered.zero_()
         if not self._on_gpu:
             return lambda: staged
         staged.copy_(rows, non_blocking=True)
@@ -52,8 +54,9 @@ class Pool:
     def write(self, blocks: Sequence[int], rows: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Copy the rows in. Any thread may call the result, which zeroes them once it can."""
         index, on_device = self._index(blocks), rows.to(self._device, non_blocking=True)
-        for layer, columns in self._columns(on_device):
-            layer[index] = columns
+        with _zeroed_on_failure(on_device):
+            for layer, columns in self._columns(on_device):
+                layer[index] = columns
         if not self._on_gpu:
             return rows.zero_
         on_device.zero_()
@@ -78,6 +81,16 @@ class Pool:
             except RuntimeError:
                 pair = layer, columns
             yield pair
+
+
+@contextlib.contextmanager
+def _zeroed_on_failure(rows: torch.Tensor) -> Iterator[None]:
+    """A device that runs out of memory half-way drops the transfer, and the engine goes on."""
+    try:
+        yield
+    except BaseException:
+        rows.zero_()
+        raise
 
 
 def _by_block(layer: torch.Tensor, blocks: int, block_size: int) -> torch.Tensor:
