@@ -261,7 +261,8 @@ class Engine(RuleBasedStateMachine):
 
 
 SEARCH = settings(
-    max_examples=150,
+    max_examples=50,
+    derandomize=True,
     stateful_step_count=60,
     deadline=None,
     database=None,
@@ -271,6 +272,12 @@ SEARCH = settings(
 
 def test_no_history_lets_one_boundary_touch_anothers_data():
     run_state_machine_as_test(Engine, settings=SEARCH)
+
+
+@pytest.mark.wide
+def test_nor_does_any_of_many_more_histories_that_are_new_in_each_run():
+    longer = settings(SEARCH, max_examples=1000, derandomize=False, print_blob=True)
+    run_state_machine_as_test(Engine, settings=longer)
 
 
 @pytest.mark.parametrize(
@@ -285,6 +292,6 @@ def test_no_history_lets_one_boundary_touch_anothers_data():
     ],
 )
 def test_the_search_finds_a_leak_when_a_guard_is_taken_out(part, guard, answer):
-    once = settings(SEARCH, derandomize=True, phases=[Phase.generate], report_multiple_bugs=False)
+    once = settings(SEARCH, phases=[Phase.generate], report_multiple_bugs=False)
     with mock.patch.object(part, guard, return_value=answer), pytest.raises(AssertionError):
         run_state_machine_as_test(Engine, settings=once)

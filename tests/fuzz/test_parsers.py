@@ -7,7 +7,6 @@ import pytest
 
 from tests.fuzz.targets import SAMPLES, TARGETS
 
-ROUNDS = 5000
 WORDS = [b"null", b"true", b"-1", b"1e999", b"9" * 5000, b'""', b"[]", b"{}", b'"\\ud800"']
 WORDS += [b"\r\n", b"\0", b"\xff", b"%", b"%00", b"@", b":", "²".encode(), b""]
 
@@ -26,9 +25,10 @@ def mutated(chance, samples):
     return data
 
 
+@pytest.mark.parametrize("rounds", [2000, pytest.param(50_000, marks=pytest.mark.wide)])
 @pytest.mark.parametrize("name", TARGETS)
-def test_a_parser_accepts_what_is_valid_and_refuses_the_rest_with_its_own_error(name):
+def test_a_parser_accepts_what_is_valid_and_refuses_the_rest_with_its_own_error(name, rounds):
     target, chance = TARGETS[name], random.Random(name)
     samples = SAMPLES[target]
-    for data in (*samples, *(mutated(chance, samples) for _ in range(ROUNDS))):
+    for data in (*samples, *(mutated(chance, samples) for _ in range(rounds))):
         target(data)

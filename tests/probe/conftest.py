@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import time
 import types
@@ -41,9 +42,12 @@ def serve(monkeypatch, waits):
 
 @pytest.fixture
 def probe(capsys, monkeypatch):
-    """Runs the command. Whatever else a test checks, no credential may be in the output."""
+    """Runs the command, seeded. Whatever else a test checks, no credential may be in the output."""
     for name in [name for name in os.environ if name.startswith("KVSEAL_PROBE_")]:
         monkeypatch.delenv(name)
+    # The command takes no seed: a second run with it would find the first one's prompts cached.
+    seeded = random.Random(0)
+    monkeypatch.setattr(experiment, "random", types.SimpleNamespace(SystemRandom=lambda: seeded))
 
     def run(url, *flags, keys=KEYS):
         with pytest.raises(SystemExit) as stopped:

@@ -25,9 +25,17 @@ ISOLATED = {
     "replicas at random": Fleet(replicas=3, load=servers.wandering, counts="true"),
     "replicas in turn": Fleet(replicas=3, in_turn=True, counts="true"),
 }
+# The others are in the wide run.
+USUAL = {"noise", "warming", "a slower tenant", "replicas in turn"}
 
 
-@pytest.mark.parametrize("fleet", ISOLATED.values(), ids=ISOLATED)
+@pytest.mark.parametrize(
+    "fleet",
+    [
+        pytest.param(fleet, id=name, marks=() if name in USUAL else pytest.mark.wide)
+        for name, fleet in ISOLATED.items()
+    ],
+)
 def test_the_false_alarm_rate_holds(fleet):
     assert verdicts(fleet, sized(**LOOSE, replicas=fleet.replicas), RUNS)["leaking"] <= TOO_MANY
 
@@ -53,8 +61,9 @@ def test_in_a_fixed_order_drift_alone_would_convict(monkeypatch):
         (Fleet(caching=False, load=servers.warming, counts="true"), "inconclusive"),
     ],
 )
-def test_the_default_size_gives_the_right_verdict(fleet, verdict):
-    assert verdicts(fleet, sized(replicas=fleet.replicas), 25) == {verdict: 25}
+@pytest.mark.parametrize("runs", [5, pytest.param(25, marks=pytest.mark.wide)])
+def test_the_default_size_gives_the_right_verdict(fleet, verdict, runs):
+    assert verdicts(fleet, sized(replicas=fleet.replicas), runs) == {verdict: runs}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,9 @@ from tests.support.processes import eventually, free_port, listening, running
 
 COMMIT = "c" * 40
 
+# One worker starts the servers.
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("fetch")]
+
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):

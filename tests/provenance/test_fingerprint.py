@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from kvseal.cli import main
 from kvseal.core.errors import FingerprintError
 from kvseal.provenance import completeness, files
@@ -59,16 +59,21 @@ def test_the_fingerprint_is_frozen(model):
     )
 
 
+@pytest.mark.engine
 def test_coreutils_give_the_same_hashes(model):
     write(model, {"é b.json": "{}"})
     expected = coreutils(model, [*WEIGHTS, "é b.json"]), coreutils(model, TOKENIZER)
     assert fingerprint(model) == Fingerprint(*expected)
 
 
-def test_the_formats_page_gives_a_real_models_hash_in_the_hubs_cache_of_links():
+@pytest.mark.engine
+def test_the_formats_page_gives_a_models_hash_in_a_folder_of_links_like_the_hubs(tmp_path):
     page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
     recipe = re.search(r"```sh\n(.*)\n", page)[1]
-    folder = model_folder()
+    folder = write(tmp_path, {"generation_config.json": "{}"})
+    for file in tiny_model().iterdir():
+        if not (link := folder / file.name).exists():
+            link.symlink_to(file)
     printed = subprocess.check_output(["sh", "-c", recipe], cwd=folder, text=True)
     assert fingerprint(folder).weights == printed[:64]
 
@@ -109,6 +114,7 @@ def test_swapped_shards_are_another_model(model):
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "adapter_model.safetensors", "x.pth"])
+@pytest.mark.engine
 def test_weights_with_no_tokenizer_are_a_model_or_an_adapter(tmp_path, name):
     found = fingerprint(write(tmp_path, {name: "weights"}))
     assert found == Fingerprint(coreutils(tmp_path, [name]), hashlib.sha256().hexdigest())
@@ -267,6 +273,7 @@ def test_memory_does_not_grow_with_a_file(tmp_path):
     assert peak < 2 << 20
 
 
+@pytest.mark.engine
 def test_the_command_prints_the_hashes_as_text_json_or_lines_to_check(model, capsys):
     def printed(*options):
         assert main(["fingerprint", str(model), *options]) == 0

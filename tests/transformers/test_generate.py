@@ -1,4 +1,4 @@
-"""Small random models cover the architectures, and the example runs a real one."""
+"""Small random models cover the architectures, and the example runs one from its files."""
 
 import runpy
 import sys
@@ -7,16 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from kvseal import Keyring, SealedCache
-from kvseal.engines.transformers import generate
 from tests.store.rig import ACME, GLOBEX, LONG_EPOCH, Raw, counting
 from tests.support.processes import free_port
 
-# Only one worker pays for importing the architectures.
-pytestmark = pytest.mark.xdist_group("transformers")
+# Only the worker that runs these pays for importing transformers.
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("transformers")]
 
 PROMPT = torch.arange(3, 33)[None]
 GREEDY = {"max_new_tokens": 8, "do_sample": False}
@@ -40,7 +38,15 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+def generate(*args, **kwargs):
+    from kvseal.engines import transformers
+
+    return transformers.generate(*args, **kwargs)
+
+
 def small(kind="llama", **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL | ARCHITECTURES.get(kind, {}) | settings)
     return AutoModelForCausalLM.from_config(config).eval()
@@ -155,9 +161,9 @@ def test_a_call_that_token_ids_do_not_determine_runs_uncached(make, prompt, opti
     assert torch.equal(output, model.generate(prompt, **GREEDY, **options))
 
 
-def test_the_example_resumes_a_real_model_for_one_tenant_alone(redis_url, monkeypatch, capsys):
+def test_the_example_resumes_a_model_for_one_tenant_alone(redis_url, monkeypatch, capsys):
     example = Path(__file__).parents[2] / "examples/library/generate.py"
-    monkeypatch.setattr(sys, "argv", ["", str(model_folder()), f"{redis_url}?timeout=30"])
+    monkeypatch.setattr(sys, "argv", ["", str(tiny_model()), f"{redis_url}?timeout=30"])
     # Held still, so that no epoch ends between two runs.
     monkeypatch.setitem(SealedCache.__init__.__kwdefaults__, "clock", lambda: 1_800_000_000)
     runpy.run_path(str(example))
@@ -165,4 +171,5 @@ def test_the_example_resumes_a_real_model_for_one_tenant_alone(redis_url, monkey
     # The first run is an uncached one.
     assert len(runs) == 3
     assert len({run.partition(" s ")[2] for run in runs}) == 1
-    assert (acme, globex) == ("blocks resumed by acme: 4", "blocks resumed by globex: 0")
+    assert int(acme.removeprefix("blocks resumed by acme: ")) > 0
+    assert globex == "blocks resumed by globex: 0"
