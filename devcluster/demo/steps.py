@@ -145,4 +145,4 @@ class Steps:
                 self._progress(shown := note)
             if time.monotonic() > deadline:
                 raise CommandFailed(f"gave up after {PATIENCE_SECONDS} s: {note}")
-            time.sleep(0.25)
+            time.sleep(0.5)
