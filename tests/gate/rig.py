@@ -30,7 +30,11 @@ BODIES = {
     "/v1/score": {"queries": "hello", "documents": ["hi"]},
     "/v1/rerank": {"query": "hello", "documents": ["hi"]},
 }
-ACME, ZEPHYR = "sk-Aq81vN3xT0", "sk-Zr57mK2bW9"
+ACME, ZEPHYR = "sk-Aq81vN3xT0pL4dHe6", "sk-Zr57mK2bW9cU3jYs8"
+# The start of a request's head, and a whole request, as they are on the wire.
+POSTED = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: gate\r\nX-Api-Key: {ACME}\r\n".encode()
+POSTED += b"Content-Type: application/json\r\n"
+WHOLE = POSTED + b'Content-Length: 14\r\n\r\n{"prompt":"x"}'
 # An epoch that no opening has seen the end of. The share that have is the time over the epoch, so
 # with a mere 2**40 one pair of prompts in 300 would be in two buckets.
 ONE_BUCKET = 2**60
@@ -55,6 +59,8 @@ class Reply:
         return json.loads(self.body)["error"]
 
 
+# Unless a test says otherwise, so that none waits on the gate's own pace.
+BRISK = {"server.WATCH_SECONDS": 0.1, "drain.LATECOMER_SECONDS": 0.1}
 # The command, with some constants changed: a test cannot wait minutes, or fill gigabytes.
 WITH_LIMITS = """
 import importlib, sys, kvseal.cli
@@ -104,6 +110,25 @@ class Client:
         connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
         return connection
 
+    def begin_upload(self, body=HELLO, *, headers=(), **kwargs):
+        """Once the gate has let a request in, return what sends its body and gets the reply."""
+        data = json.dumps(body).encode()
+        headers = [*headers, ("Content-Length", len(data)), ("Expect", "100-continue")]
+        connection = self.send(b"", headers=headers, **kwargs)
+        assert connection.sock.recv(100).startswith(b"HTTP/1.1 100")
+
+        def send_the_rest():
+            connection.send(data)
+            return finish(connection)
+
+        return send_the_rest
+
+    def connect(self, sent=b"", port=None, source="127.0.0.1"):
+        """A bare socket, which has sent these bytes."""
+        sock = socket.create_connection((self.host, port or self.port), 30, (source, 0))
+        sock.sendall(sent)
+        return sock
+
     def ask(self, *args, **kwargs):
         return finish(self.send(*args, **kwargs))
 
@@ -129,7 +154,7 @@ class Client:
 class Rig(Client):
     def __init__(self, folder):
         super().__init__(folder / "gate.log")
-        self.folder = folder
+        self.folder, self.replica_port = folder, free_port()
         self.keys = folder / "keys"
         self.keys.mkdir()
         (self.keys / "acme").write_text(ACME)
@@ -140,6 +165,7 @@ class Rig(Client):
         self.command = [
             *(Path(sys.executable).with_name("kvseal"), "gate", "--host", "127.0.0.1"),
             *("--port", str(self.port), "--admin-port", str(self.admin_port)),
+            *("--replica-port", str(self.replica_port)),
             *("--engine-socket", folder / "engine.sock"),
         ]
         self.identity = ["--api-keys", self.keys]
@@ -187,21 +213,22 @@ def unstarted():
 
 
 @contextlib.contextmanager
-def started(*arguments, identity=None, limits=None, env=None, replica_of=None):
+def started(
+    *arguments, identity=None, limits=None, env=None, replica_of=None, under=(), adapters=()
+):
     with unstarted() as rig:
         rig.env |= {"KVSEAL_POD_IP": "127.0.0.1"} | (env or {})
         if replica_of:
             rig.env["KVSEAL_KEYRING"] = replica_of.env["KVSEAL_KEYRING"]
             rig.ring, rig.tls = replica_of.ring, replica_of.tls
-        if limits:
-            rig.command[:1] = [sys.executable, "-c", WITH_LIMITS.format(limits)]
+        rig.command[:1] = [*under, sys.executable, "-c", WITH_LIMITS.format(BRISK | (limits or {}))]
         rig.identity = identity or rig.identity
-        rig.engine = StandIn(rig.folder / "engine.sock")
+        rig.engine = StandIn(rig.folder / "engine.sock", adapters)
         try:
             with running(
                 [*rig.command, *rig.identity, *arguments], rig.log, rig.env
             ) as rig.process:
-                eventually(lambda: rig.admin("/readyz").status == 200)
+                eventually(lambda: rig.admin("/readyz").status == 200, interval=0.05)
                 yield rig
         finally:
             rig.engine.stop()

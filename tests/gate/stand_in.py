@@ -35,6 +35,8 @@ class Exchange(BaseHTTPRequestHandler):
             self.reply(200 if self.server.healthy else 503, b"")
         elif self.path == "/metrics":
             self.reply(200, METRICS)
+        elif self.path == "/v1/models" and "X-Request-Id" not in self.headers:  # the gate's own
+            self.reply(200, self.server.listing())
         elif self.path == "/kvseal/status":
             self.reply(200 if self.server.status else 404, json.dumps(self.server.status).encode())
         else:
@@ -79,7 +81,8 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, path):
+    def __init__(self, path, adapters=()):
+        self.adapters = adapters
         super().__init__(str(path), Exchange)
         self._connections = weakref.WeakSet()
         self.reset()
@@ -90,7 +93,13 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
         self.status = None
         self.received = []
         self.hung_up = threading.Event()
-        self.answer = lambda exchange: exchange.reply(200, json.dumps(ANSWER).encode())
+        self.answer = lambda exchange: exchange.reply(
+            200, self.listing() if exchange.path == "/v1/models" else json.dumps(ANSWER).encode()
+        )
+
+    def listing(self):
+        names = enumerate(["smol", *self.adapters])
+        return json.dumps({"data": [{"id": name, "root": f"/{n}"} for n, name in names]}).encode()
 
     def stream(self, *chunks):
         def answer(exchange):

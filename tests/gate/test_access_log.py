@@ -2,6 +2,8 @@ import pytest
 
 from kvseal.core.boundary import tenant_label
 from tests.gate.rig import ACME, CHAT, HELLO
+
+pytestmark = pytest.mark.engine
 from tests.support.processes import eventually
 
 

@@ -1,11 +1,19 @@
+import asyncio
 import json
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
-from kvseal.core.policy import Policy
-from tests.gate.rig import CHAT, STAMPS
+from kvseal.core.boundary import tenant_label
+from kvseal.core.policy import Policy, TenantPolicy
+from kvseal.gate.admin import FORBIDDEN, Admin
+from tests.gate.rig import ACME, CHAT, STAMPS, started
 from tests.gate.stand_in import StandIn
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.engine
+
+TOKEN = "6b1f0c9e7d2a48b35f"
 
 
 def test_status_reports_the_files_now_in_force(own_gate):
@@ -19,9 +27,60 @@ def test_status_reports_the_files_now_in_force(own_gate):
         "policy": policy.digest,
         "engine": None,
         "fault": None,
+        "adapters": None,
         "staleRequests": 0,
+        "staleRequestsByTenant": {},
         "tenantsSeen": 0,
+        "policyTenantsSeen": [],
     }
+
+
+def test_status_tells_a_blocked_tenant_that_has_called_from_a_misspelt_one(gate):
+    gate.set_policy(tenants=dict.fromkeys(("Acme", "acme"), TenantPolicy(blocked=True)))
+    assert gate.ask().status == 403
+    assert gate.status()["policyTenantsSeen"] == [tenant_label(gate.ring, "acme")]
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    with started(env={"KVSEAL_ADMIN_TOKEN": TOKEN}) as rig:
+        yield rig
+
+
+@pytest.mark.parametrize("path", ["/status", "/metrics"])
+def test_the_admin_port_tells_a_tenant_nothing(guarded, path):
+    guarded.port, clients = guarded.admin_port, guarded.port
+    try:
+        by_header = [guarded.ask(b"", method="GET", path=path, key=k) for k in (ACME, None, TOKEN)]
+    finally:
+        guarded.port = clients
+    by_query = [guarded.admin(f"{path}?token={one}") for one in ("", TOKEN[:-1], "%ff", TOKEN)]
+    assert [reply.status for reply in by_header] == [403, 403, 200]
+    assert [reply.status for reply in by_query] == [403, 403, 403, 200]
+    assert {reply.body.decode().strip() for reply in by_header[:2] + by_query[:3]} == {FORBIDDEN}
+    assert TOKEN not in guarded.log_text()
+
+
+def test_probes_need_no_token_and_are_told_no_cause(guarded):
+    assert [guarded.admin(path).status for path in ("/healthz", "/readyz")] == [200, 200]
+    guarded.engine.healthy = False
+    eventually(lambda: guarded.admin("/readyz").body == b"not ready\n")
+    assert b"the engine is not healthy" in guarded.admin(f"/readyz?token={TOKEN}").body
+    guarded.engine.healthy = True
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.0.0.7", "gate.example.com"])
+def test_with_no_token_only_a_port_on_loopback_is_open(host):
+    admin = Admin(pipeline=None, connections=None, host=host, token=None)
+    request = make_mocked_request("GET", "/metrics?token=")
+    assert asyncio.run(admin.handle(request)).status == 403
+
+
+def test_a_dead_engine_fails_the_very_next_readiness_probe():
+    # The gate's own watch would not notice for an hour.
+    with started(limits={"server.WATCH_SECONDS": 3600, "engine.BRIEF_SECONDS": 60}) as gate:
+        gate.engine.stop()
+        assert gate.admin("/readyz").status == 503
 
 
 def test_status_holds_the_engines_own(gate):

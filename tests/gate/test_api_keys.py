@@ -1,14 +1,22 @@
+import asyncio
 import hashlib
 import os
 import shutil
+import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
+from kvseal import Keyring
 from kvseal.core.boundary import tenant_label
-from kvseal.gate.identity import api_keys
-from tests.gate.rig import ACME, ZEPHYR
+from kvseal.gate.identity import api_keys, key_file, key_folder
+from tests.gate.rig import ACME, ZEPHYR, started
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.engine
+
+FIRST, SECOND, REVOKED = (f"sk-{name}-0123456789" for name in ("first", "second", "revoked"))
 
 
 def mount(folder, version, files):
@@ -63,26 +71,70 @@ def test_a_digest_admits_its_key_but_is_no_key_itself(own_gate):
 
 
 def test_a_mounted_secret_adds_and_revokes_keys_with_no_restart(own_gate):
-    mount(own_gate.keys, "..2026_01", {"acme": "sk-first", "zephyr": ZEPHYR})
-    eventually(lambda: own_gate.ask(key="sk-first").status == 200)
-    mount(own_gate.keys, "..2026_02", {"acme": "sk-second"})
-    eventually(lambda: own_gate.ask(key="sk-second").status == 200)
-    assert own_gate.salt(key="sk-second").boundary_digest == own_gate.digest("acme")
-    assert [own_gate.ask(key=key).status for key in ("sk-first", ZEPHYR)] == [401, 401]
+    mount(own_gate.keys, "..2026_01", {"acme": FIRST, "zephyr": ZEPHYR})
+    eventually(lambda: own_gate.ask(key=FIRST).status == 200)
+    mount(own_gate.keys, "..2026_02", {"acme": SECOND})
+    eventually(lambda: own_gate.ask(key=SECOND).status == 200)
+    assert own_gate.salt(key=SECOND).boundary_digest == own_gate.digest("acme")
+    assert [own_gate.ask(key=key).status for key in (FIRST, ZEPHYR)] == [401, 401]
 
 
 def test_a_secret_that_is_swapped_while_it_is_read_is_read_again(tmp_path, monkeypatch):
-    mount(tmp_path, "..old", {"acme": "old", "zephyr": "old"})
-    read_file = api_keys._read_file
+    mount(tmp_path, "..old", {"acme": FIRST, "zephyr": FIRST})
+    read_file = key_folder._read_file
 
-    def read_then_swap(path):
-        contents = read_file(path)
+    def read_then_swap(*args):
+        keys = read_file(*args)
         if not (tmp_path / "..new").exists():
-            mount(tmp_path, "..new", {"acme": "new", "zephyr": "new"})
-        return contents
+            mount(tmp_path, "..new", {"acme": SECOND, "zephyr": SECOND})
+        return keys
 
-    monkeypatch.setattr(api_keys, "_read_file", read_then_swap)
-    assert api_keys._read_folder(tmp_path) == {"acme": b"new", "zephyr": b"new"}
+    monkeypatch.setattr(key_folder, "_read_file", read_then_swap)
+    found = {name: file.keys.digests for name, file in key_folder.read(tmp_path, {}).items()}
+    assert found == {name: {key_file.digest_of(SECOND)} for name in ("acme", "zephyr")}
+
+
+def test_only_the_files_that_changed_are_opened_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(key_folder, "SETTLING_NANOSECONDS", -1)
+    for tenant in ("acme", "zephyr"):
+        (tmp_path / tenant).write_text(FIRST)
+    before = key_folder.read(tmp_path, {})
+    (tmp_path / "acme").write_text(SECOND)
+    after = key_folder.read(tmp_path, before)
+    assert after["zephyr"] is before["zephyr"]
+    assert after["acme"].keys.digests == {key_file.digest_of(SECOND)}
+
+
+def test_a_file_that_has_only_just_changed_is_not_trusted_to_have_stayed_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(key_folder, "SETTLING_NANOSECONDS", 2**60)
+    monkeypatch.setattr(key_folder, "stamp_of", lambda *_: (1, time.time_ns() >> 50 << 50, 1))
+    (tmp_path / "acme").write_text(FIRST)
+    before = key_folder.read(tmp_path, {})
+    (tmp_path / "acme").write_text(SECOND)
+    assert key_folder.read(tmp_path, before)["acme"].keys != before["acme"].keys
+
+
+def test_an_idle_gate_scans_its_folder_seldom_but_sees_a_new_file_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(key_folder, "SETTLING_NANOSECONDS", -1)
+    monkeypatch.setattr(api_keys, "SCAN_SHARE", 1e-12)
+    monkeypatch.setattr(api_keys, "MAX_SCAN_PAUSE_SECONDS", 3600)
+    keys, scans, read = api_keys.ApiKeys(tmp_path, Keyring.generate), [], key_folder.read
+    monkeypatch.setattr(key_folder, "read", lambda *args: scans.append(1) or read(*args))
+    asyncio.run(keys.refresh())
+    assert not scans
+    stamp = key_folder.stamp_of(tmp_path)
+    eventually(lambda: tempfile.mkdtemp(dir=tmp_path) and key_folder.stamp_of(tmp_path) != stamp)
+    asyncio.run(keys.refresh())
+    assert scans == [1]
+
+
+def test_a_revoked_key_is_refused_at_once_and_not_at_the_next_scan():
+    with started(limits={"server.WATCH_SECONDS": 3600}) as gate:
+        assert gate.ask().status == 200
+        (gate.keys / "acme").write_text(FIRST)
+        assert [gate.ask(key=key).status for key in (ACME, ZEPHYR)] == [401, 200]
+        mount(gate.keys, "..2026_01", {"acme": FIRST})
+        assert [gate.ask(key=key).status for key in (ZEPHYR, FIRST)] == [401, 200]
 
 
 def test_a_shared_key_is_refused_and_its_tenants_keep_their_others(own_gate):
@@ -97,16 +149,16 @@ def test_bad_files_lock_out_nobody_else_and_are_logged_by_label(own_gate):
     keys = own_gate.keys
     (keys / "acme").write_bytes(b"\xff\xfe\x00secret words")
     (keys / "empty").touch()
-    (keys / "huge").write_text("sk-huge\n" * 2**18)
+    (keys / "huge").write_text(f"{SECOND}\n" * 2**16)
     (keys / "folder").mkdir()
     (keys / "dangling").symlink_to(Path("nowhere"))
     os.mkfifo(keys / "pipe")
     for backup in ("zephyr~", "zephyr.bak", ".zephyr.swp", "#zephyr#"):
-        (keys / backup).write_text(f"{ZEPHYR}\nsk-revoked")
-    (keys / "newcomer").write_text("sk-new")
-    eventually(lambda: own_gate.ask(key="sk-new").status == 200)
+        (keys / backup).write_text(f"{ZEPHYR}\n{REVOKED}")
+    (keys / "newcomer").write_text(FIRST)
+    eventually(lambda: own_gate.ask(key=FIRST).status == 200)
     eventually(lambda: b"api_key_problems 6.0" in own_gate.admin("/metrics").body)
-    statuses = [own_gate.ask(key=key).status for key in (ZEPHYR, ACME, "sk-huge", "sk-revoked")]
+    statuses = [own_gate.ask(key=key).status for key in (ZEPHYR, ACME, SECOND, REVOKED)]
     assert statuses == [200, 401, 401, 401]
     assert f"tenant {tenant_label(own_gate.ring, 'acme')}: line 1" in own_gate.log_text()
     assert not any(text in own_gate.log_text() for text in ("acme", "dangling", "secret words"))

@@ -16,6 +16,8 @@ from kvseal.core.binder import TAG_BYTES, Binder, InvalidBinder, binder_key
 from kvseal.core.keyring import Key
 from tests.gate.streaming import RESUMABLE, numbered, read_events
 
+pytestmark = pytest.mark.engine
+
 VERIFIER = Path(__file__).parents[2] / "examples" / "binder" / "verify.ts"
 RING = Keyring(identity=bytes(range(32)), current=Key("0123456789abcdef", bytes(range(32, 64))))
 CALLER = Boundary(

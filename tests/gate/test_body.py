@@ -10,6 +10,8 @@ from kvseal.gate.screening.document import MAX_DEPTH, MAX_SEPARATORS
 from kvseal.gate.screening.workers import INLINE_BYTES
 from tests.gate.rig import COMPLETIONS, ONE_BUCKET, finish
 
+pytestmark = pytest.mark.engine
+
 PROMPT = b'{"prompt": "hi"}'
 
 

@@ -11,6 +11,8 @@ from tests.gate.rig import unstarted
 from tests.gate.stand_in import StandIn
 from tests.support.processes import eventually, running
 
+pytestmark = pytest.mark.engine
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

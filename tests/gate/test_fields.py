@@ -7,6 +7,8 @@ from openai.types.responses import response_create_params
 from kvseal.gate.screening.engines import ROUTES
 from tests.gate.rig import BODIES, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 
+pytestmark = pytest.mark.engine
+
 URL = {"url": "https://media.invalid/a.png"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.gate.rig import ACME, ZEPHYR
 
+pytestmark = pytest.mark.engine
+
 TEAM = [("X-Team", "acme")]
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.gate.rig import ACME, started
 from tests.gate.test_tokens import FLAGS, issuer, token
+
+pytestmark = pytest.mark.engine
 from tests.support.processes import eventually
 
 

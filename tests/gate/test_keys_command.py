@@ -5,6 +5,8 @@ from kvseal.cli import main
 from kvseal.core.boundary import tenant_label
 from kvseal.gate.identity import key_file
 from tests.gate.rig import ACME
+
+pytestmark = pytest.mark.engine
 from tests.support.processes import eventually
 
 

@@ -10,13 +10,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
 from devcluster.setup.programs import program
 from kvseal.cli import COMMANDS
-from kvseal.gate.connections import Connections
+from kvseal.gate.ports.connection import Connection
+from kvseal.gate.ports.pool import Pool
 from tests.gate.family import family
 from tests.gate.rig import ACME, CHAT, HELLO, finish, started, unstarted
 from tests.support.processes import eventually, running
@@ -24,6 +25,8 @@ from tests.support.processes import eventually, running
 # Every command imports argparse. This one never ends, and swallows what is raised in it.
 STUCK_IMPORT = """
 import contextlib, time
+
+pytestmark = pytest.mark.engine
 print("importing", flush=True)
 while True:
     with contextlib.suppress(BaseException):
@@ -58,10 +61,11 @@ def test_sigterm_lets_a_stream_finish_and_only_then_releases_the_engine(own_gate
     assert own_gate.process.wait(20) == 0
 
 
-def test_a_request_that_arrives_just_after_sigterm_is_served(own_gate):
-    own_gate.process.terminate()
-    eventually(lambda: "draining" in own_gate.log_text(), interval=0.01)
-    assert own_gate.ask().status == 200
+def test_a_request_that_arrives_just_after_sigterm_is_served():
+    with started(limits={"drain.LATECOMER_SECONDS": 3600}) as gate:
+        gate.process.terminate()
+        eventually(lambda: "draining" in gate.log_text())
+        assert (gate.admin("/readyz").status, gate.ask().status) == (503, 200)
 
 
 def test_a_draining_gate_closes_an_idle_connection_and_leaves_a_busy_one(own_gate):
@@ -80,11 +84,19 @@ def test_a_draining_gate_closes_an_idle_connection_and_leaves_a_busy_one(own_gat
 @pytest.mark.parametrize(("size", "closed"), [(1, True), (2**23, False)])
 def test_a_connection_is_not_idle_while_the_end_of_its_reply_is_unsent(size, closed):
     async def is_closed(ours):
-        loop, connections = asyncio.get_running_loop(), Connections()
-        transport, _ = await loop.create_connection(asyncio.Protocol, sock=ours)
-        with connections.serving(SimpleNamespace(transport=transport)):
-            transport.write(bytes(size))
-        connections.close_idle()
+        answered = asyncio.get_running_loop().create_future()
+
+        async def answer(request):
+            request.transport.set_write_buffer_limits(2 * size + 2**16)
+            asyncio.current_task().add_done_callback(answered.set_result)
+            return web.Response(body=bytes(size))
+
+        pool = Pool(1)
+        pool.add(connection := Connection(web.Server(answer), pool, ours), "here")
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_accepted_socket(lambda: connection, ours)
+        await answered
+        pool.close_idle()
         try:
             return transport.is_closing()
         finally:
@@ -92,6 +104,7 @@ def test_a_connection_is_not_idle_while_the_end_of_its_reply_is_unsent(size, clo
 
     ours, theirs = socket.socketpair()
     with theirs:
+        theirs.sendall(b"GET / HTTP/1.1\r\nHost: gate\r\n\r\n")
         assert asyncio.run(is_closed(ours)) == closed
 
 
@@ -148,6 +161,12 @@ def test_an_identity_that_is_half_set_up_stops_the_gate(flags, cause):
     with unstarted() as rig:
         rig.identity = flags.split()
         assert cause in failure_of(rig)
+
+
+def test_an_admin_token_that_could_be_guessed_stops_the_gate():
+    with unstarted() as rig:
+        rig.env["KVSEAL_ADMIN_TOKEN"] = "admin"
+        assert "KVSEAL_ADMIN_TOKEN needs 16 characters" in failure_of(rig)
 
 
 def test_a_port_that_is_taken_is_named():

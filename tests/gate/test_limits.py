@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import http.client
 import json
@@ -5,11 +6,17 @@ import socket
 import time
 
 import pytest
+from aiohttp import web
 
-from tests.gate.rig import ACME, COMPLETIONS, ZEPHYR, finish, started
+from kvseal.gate.ports.connection import Connection
+from kvseal.gate.ports.pool import Pool
+from tests.gate.rig import ACME, COMPLETIONS, POSTED, WHOLE, ZEPHYR, finish, started
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.engine
+
 MIB = 2**20
+LONG = b"X-Long: %s\r\n" % (b"x" * 16000)
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +32,9 @@ def strict():
 
 @pytest.fixture(scope="module")
 def impatient():
-    limits = {
-        "connections.MAX_HEAD_SECONDS": 1,
-        "connections.MAX_UNREAD_SECONDS": 1,
-        "body.MAX_PAUSE_SECONDS": 0.5,
-    }
-    with started(limits=limits) as rig:
+    with started(
+        limits={"ports.connection.MAX_UNREAD_SECONDS": 1, "body.MAX_PAUSE_SECONDS": 0.5}
+    ) as rig:
         yield rig
 
 
@@ -93,17 +97,76 @@ def test_the_end_of_the_headers_is_seen_wherever_the_packets_divide_it(gate):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-def raw_refusal(gate, sent):
-    with socket.create_connection((gate.host, gate.port), timeout=30) as connection:
-        connection.sendall(sent)
-        with http.client.HTTPResponse(connection) as response:
-            response.begin()
-            return response.status, json.load(response)["error"]["code"]
+def reply_on(sock):
+    with http.client.HTTPResponse(sock) as response:
+        response.begin()
+        return response.status, json.load(response).get("error", {}).get("code")
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\nHost: gate\r\n"])
-def test_a_client_that_never_finishes_its_headers_gets_a_408(impatient, sent):
-    assert raw_refusal(impatient, sent) == (408, "head_stalled")
+def raw_refusal(gate, sent, *, before=()):
+    with gate.connect() as sock:
+        for request in before:
+            sock.sendall(request)
+            assert reply_on(sock) == (200, None)
+        sock.sendall(sent)
+        return reply_on(sock)
+
+
+def test_every_request_on_a_connection_has_the_first_ones_limits(gate):
+    large = POSTED + LONG * 4 + b"Content-Length: 70014\r\n\r\n" + prompt(70014)
+    chunked = POSTED + b"Transfer-Encoding: chunked\r\n\r\n10\r\n%s\r\n0\r\n\r\n" % prompt(16)
+    unfinished = (POSTED + LONG * 5)[: 64 * 2**10]
+    assert raw_refusal(gate, unfinished, before=[large, chunked, large]) == (431, "head_too_large")
+
+
+@pytest.mark.parametrize(
+    "flood",
+    [
+        WHOLE + POSTED + LONG * 120,
+        WHOLE + (POSTED + LONG * 3 + b"\r\n") * 30,
+        POSTED + b"Transfer-Encoding: chunked\r\n\r\n0\r\n" + LONG * 120,
+    ],
+    ids=["pipelined", "queued", "trailers"],
+)
+def test_headers_are_capped_wherever_else_they_can_be_sent(gate, flood):
+    gate.engine.answer = lambda exchange: exchange.wait_for_hangup()
+    with gate.connect() as sock, contextlib.suppress(ConnectionError):
+        sock.sendall(flood)
+        assert sock.recv(12) in (b"", b"HTTP/1.1 431")
+
+
+def test_pipelined_requests_are_answered_in_turn(gate):
+    with gate.connect(WHOLE * 3) as sock:
+        received = b""
+        while received.count(b"HTTP/1.1 200") < 3:
+            received += (more := sock.recv(4096))
+            assert more
+
+
+@pytest.mark.parametrize(
+    ("pieces", "statuses"),
+    [([b""], [408]), ([POSTED], [408]), ([WHOLE, WHOLE, POSTED], [200, 200, 408])],
+    ids=["nothing", "a first request", "a later one"],
+)
+def test_a_head_that_is_not_finished_in_time_gets_a_408(pieces, statuses):
+    async def answer(_):
+        return web.Response()
+
+    async def exchange():
+        loop, pool, found = asyncio.get_running_loop(), Pool(1), []
+        pool.add(connection := Connection(web.Server(answer), pool, ours), "here")
+        await loop.connect_accepted_socket(lambda: connection, ours)
+        for piece in pieces:
+            connection.end_if_stalled(time.monotonic() + 3600 * bool(found))  # idle, or new
+            connection.data_received(piece)
+            connection.end_if_stalled(time.monotonic() + 3600)
+            found.append(int((await loop.sock_recv(theirs, 4096))[9:12]))
+        return found
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.setblocking(False)
+        assert asyncio.run(asyncio.wait_for(exchange(), 30)) == statuses
 
 
 def test_a_body_that_stalls_gets_a_408(impatient):

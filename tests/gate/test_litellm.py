@@ -14,7 +14,7 @@ from kvseal.core.salt import Salt
 from tests.gate.rig import ACME, HELLO, STAMPS, started
 from tests.support.processes import eventually, free_port, listening, running
 
-pytestmark = pytest.mark.xdist_group("litellm")
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("litellm")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "litellm"
 # In the place of LiteLLM's database of keys.

@@ -6,6 +6,8 @@ import pytest
 
 from tests.gate.rig import CHAT, MESSAGES, RESPONSES, started
 
+pytestmark = pytest.mark.engine
+
 INLINE, ALLOWED = "data:image/png;base64,AAAA", "https://cdn.example/a.png?size=2"
 URL = "<url>"
 

@@ -1,12 +1,14 @@
 import contextlib
-import json
 
 import pytest
 
+from kvseal.core.boundary import tenant_label
 from kvseal.core.policy import TenantPolicy
 from kvseal.core.salt import Salt
-from tests.gate.rig import HELLO, STAMPS, ZEPHYR, finish
+from tests.gate.rig import HELLO, STAMPS, ZEPHYR
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.engine
 
 HEADERS = {
     "user": "X-User",
@@ -100,12 +102,9 @@ def test_a_tenants_generation_is_its_own(gate):
 
 
 def test_a_slow_upload_does_not_carry_an_old_generation_past_a_purge(gate):
-    data = json.dumps(HELLO).encode()
-    connection = gate.send(b"", headers=[("Content-Length", len(data)), ("Expect", "100-continue")])
-    connection.sock.recv(100)
+    send_the_rest = gate.begin_upload()
     gate.set_policy(generation=7)
-    connection.send(data)
-    finish(connection)
+    send_the_rest()
     signed = gate.engine.received[0].body["cache_salt"]
     assert Salt.verify(signed, gate.ring, STAMPS["revision"]).generation == 7
 
@@ -121,6 +120,9 @@ def test_status_counts_the_requests_that_began_before_a_purge_or_a_new_keyring(o
         assert (own_gate.status()["staleRequests"], own_gate.status()["tenantsSeen"]) == (0, 2)
         own_gate.set_policy(tenants={"acme": TenantPolicy(generation=1)})
         assert own_gate.status()["staleRequests"] == 1
+        assert own_gate.status()["staleRequestsByTenant"] == {
+            tenant_label(own_gate.ring, "acme"): 1
+        }
         own_gate.replace_ring()
         assert own_gate.status()["staleRequests"] == 2
         release.set()

@@ -10,6 +10,8 @@ from kvseal.gate.redaction import EventRedactor, Redactor
 from kvseal.gate.relay import MAX_ERROR_BYTES
 from tests.gate.rig import ACME, CHAT, COMPLETIONS, HELLO, started
 from tests.gate.stand_in import ANSWER
+
+pytestmark = pytest.mark.engine
 from tests.support.processes import eventually
 
 

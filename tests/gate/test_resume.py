@@ -12,6 +12,8 @@ from tests.gate.rig import ACME, COMPLETIONS, HELLO, ZEPHYR, started
 from tests.gate.streaming import RESUMABLE, after, events_of, numbered, numbers, read_events
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.engine
+
 KIB = 2**10
 BUFFERED = "kvseal_gate_resume_bytes"
 

@@ -9,6 +9,8 @@ from kvseal.gate.screening.engines import ROUTES
 from tests.gate.classifying import assert_refused, declared_in, unclassified
 from tests.gate.rig import BODIES, CHAT, HELLO, MESSAGES, ZEPHYR
 
+pytestmark = pytest.mark.engine
+
 VLLM = ROUTES["vllm"]
 
 

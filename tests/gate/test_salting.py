@@ -11,6 +11,8 @@ from kvseal.gate.salting import salt_of
 from kvseal.gate.screening import opening
 from tests.gate.rig import COMPLETIONS, HELLO, STAMPS, ZEPHYR
 
+pytestmark = pytest.mark.engine
+
 RING = Keyring.generate()
 SYSTEM = {"role": "system", "content": "Be brief. " * 100}
 

@@ -23,6 +23,8 @@ if sys.argv[1] == "-c":
     sys.exit(print("0.1"))
 sys.path.append({str(Path(__file__).parent)!r})
 from stand_in import StandIn
+
+pytestmark = pytest.mark.engine
 with open("launched.json", "w") as file:
     json.dump({{"words": sys.argv[1:], "env": dict(os.environ)}}, file)
 StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")))

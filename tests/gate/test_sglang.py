@@ -6,13 +6,16 @@ import pytest
 
 from kvseal.gate.screening.document import dumps
 from kvseal.gate.screening.engines import ROUTES
-from kvseal.gate.screening.engines.sglang import MAX_LOGPROBS, MAX_SEQUENCES
+from kvseal.gate.screening.engines.sglang import MAX_LOGPROBS
 from kvseal.gate.screening.screened import screen
+from kvseal.gate.screening.sequences import MAX_SEQUENCES
 from kvseal.gate.screening.workers import INLINE_BYTES
 from tests.gate import rig
 from tests.gate.classifying import assert_refused, declared_in, unclassified
 from tests.gate.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ZEPHYR
 from tests.sglang.pod import source
+
+pytestmark = pytest.mark.engine
 
 GENERATE = "/generate"
 SERVED = ROUTES["sglang"].served

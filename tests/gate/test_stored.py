@@ -3,15 +3,22 @@ import json
 import socket
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
+from kvseal import Keyring
+from kvseal.core.policy import Policy
 from kvseal.gate.redaction import EventRedactor
+from kvseal.gate.salting import Era
+from kvseal.gate.stored.shelf import Record, Shelf
 from kvseal.gate.stored.tap import Tap
 from tests.gate.rig import ACME, RESPONSES, ZEPHYR, started
 from tests.gate.streaming import RESUMABLE
 from tests.gate.test_resume import ENDINGS
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.engine
 
 KIB, MIB = 2**10, 2**20
 STORED = "kvseal_gate_stored_response_bytes"
@@ -152,13 +159,27 @@ def test_a_response_that_began_before_a_purge_is_not_stored_after_it(gate):
     assert gate.metric(STORED) == 0
 
 
-def test_a_response_lasts_the_ttl_unused_and_two_epochs_however_it_is_used(gate):
+@pytest.mark.parametrize(
+    ("uses", "kept"),
+    [([10], True), ([11], False), ([10, 20, 30], True), ([10, 20, 30, 31], False)],
+)
+def test_a_response_lasts_the_ttl_unused_and_two_epochs_however_it_is_used(uses, kept):
+    ring, policy, now = Keyring.generate(), Policy(ttl=10, epoch=15), 0
+    shelf = Shelf(SimpleNamespace(ring=lambda: ring, policy=lambda: policy), clock=lambda: now)
+    record = Record(0, "", b"", b"")
+    shelf.put("id", record, "owner", Era.present("acme", ring, policy))
+    found = []
+    for moment in uses:
+        now = moment
+        found.append(shelf.get("id", "owner") is record)
+    assert found == [True] * (len(uses) - 1) + [kept]
+
+
+def test_an_idle_gate_drops_a_response_that_has_expired(gate):
     respond(gate, "one")
+    assert gate.metric(STORED) > 0
     gate.set_policy(ttl=1)
     eventually(lambda: gate.metric(STORED) == 0)
-    gate.set_policy(epoch=1)
-    used = respond(gate, "one")
-    eventually(lambda: fetch(gate, used).status == 404)
 
 
 def test_room_is_made_from_the_longest_unused_of_the_largest_tenant(gate):

@@ -5,6 +5,8 @@ import pytest
 import trustme
 
 from tests.gate.rig import started
+
+pytestmark = pytest.mark.engine
 from tests.support.processes import eventually
 
 

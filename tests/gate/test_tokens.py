@@ -16,6 +16,8 @@ from kvseal.gate.names import joined
 from tests.gate.rig import started
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.engine
+
 ISSUER = "https://issuer.invalid"
 AGENT = "X-Kvseal-Agent"
 FLAGS = ["--jwt-issuer", ISSUER, "--jwt-audience", "chat"]

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +20,7 @@ from kvseal.gate.identity import Authenticator
 from kvseal.gate.identity.api_keys import ApiKeys
 from kvseal.gate.identity.header import TrustedHeaders
 from kvseal.gate.identity.jwks import KeysAtUrl, KeysInFile
+from kvseal.gate.identity.key_file import STRENGTH, resists_guessing
 from kvseal.gate.identity.live import LiveIdentity
 from kvseal.gate.identity.tokens import ALGORITHMS, USUAL_ALGORITHMS, Tokens
 from kvseal.gate.server import serve
@@ -37,6 +39,12 @@ COMPANIONS = {
 def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--engine-socket", type=Path, required=True, metavar="PATH", help="the engine's socket")
+    add(
+        "--adapter-tenants",
+        type=Path,
+        metavar="FILE",
+        help="who may use each adapter, as JSON, followed without a restart (default: nobody)",
+    )
     shared_arguments(parser, identity_required=True)
 
 
@@ -47,6 +55,7 @@ def shared_arguments(parser: argparse.ArgumentParser, *, identity_required: bool
     add("--host", type=text, default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
     add("--port", type=port, default=8000, help="for clients (default: 8000)")
     add("--admin-port", type=port, help="for probes and metrics (default: the next port)")
+    add("--replica-port", type=port, help="for other replicas (default: after the admin port)")
     add("--tls", type=Path, metavar="DIR", help="serve clients with DIR/tls.crt and DIR/tls.key")
     add(
         "--media-host",
@@ -140,17 +149,21 @@ def _identity_flags(data: bytes) -> argparse.Namespace:
 def run(args: argparse.Namespace) -> None:
     pod = Pod.from_env()
     settings = settings_of(args, args.engine_socket, admin_host=args.host)
+    settings = replace(settings, adapter_tenants=args.adapter_tenants)
     uvloop.run(serve(settings, pod, authenticator_of(args, pod)))
 
 
 def settings_of(args: argparse.Namespace, engine_socket: Path, *, admin_host: str) -> Settings:
+    admin_port = args.admin_port or args.port % 65535 + 1
     return Settings(
         engine=args.engine,
         engine_socket=engine_socket,
         host=args.host,
         port=args.port,
         admin_host=admin_host,
-        admin_port=args.admin_port or args.port % 65535 + 1,
+        admin_port=admin_port,
+        admin_token=_admin_token(),
+        replica_port=args.replica_port or admin_port % 65535 + 1,
         pod_ip=_pod_ip(),
         tls=args.tls,
         media_hosts=frozenset(args.media_host),
@@ -185,6 +198,13 @@ def identity_of(args: argparse.Namespace) -> list[str]:
     flags = ["--api-keys", "--identity-file", *COMPANIONS, *itertools.chain(*COMPANIONS.values())]
     values = (getattr(args, flag[2:].replace("-", "_")) for flag in flags)
     return [str(value.absolute() if isinstance(value, Path) else value) for value in values]
+
+
+def _admin_token() -> str | None:
+    token = os.environ.get("KVSEAL_ADMIN_TOKEN", "").strip()
+    if token and not (token.isascii() and resists_guessing(token)):
+        raise ConfigError(f"KVSEAL_ADMIN_TOKEN needs {STRENGTH}; try `openssl rand -hex 24`")
+    return token or None
 
 
 def _pod_ip() -> str | None:

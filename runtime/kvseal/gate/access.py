@@ -30,6 +30,10 @@ class Access:
     def __post_init__(self) -> None:
         self.reply_headers["X-Request-Id"] = self.request_id
 
+    @property
+    def answered(self) -> bool:
+        return self.status != CLIENT_LEFT
+
     def record(self) -> None:
         metrics.REQUESTS.labels(self.route, self.status, self.outcome).inc()
         line = {

@@ -1,72 +1,115 @@
-"""The admin port: for the kubelet, the operator and Prometheus, never for tenants."""
+"""The admin port. Anyone may learn whether the gate is up; all else needs the admin token."""
+
+import hmac
+import ipaddress
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 from aiohttp import web
 from prometheus_client import generate_latest
 
+from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
 from kvseal.gate import metrics
+from kvseal.gate.identity.key_file import digest_of
 from kvseal.gate.pipeline import Pipeline
+from kvseal.gate.ports.pool import Group, Pool
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+FORBIDDEN = "this needs the gate's KVSEAL_ADMIN_TOKEN, as a bearer token or as ?token="
 
 
-def application(pipeline: Pipeline) -> web.Application:
-    pod, engine, drain = pipeline.pod, pipeline.engine, pipeline.drain
-    streams = pipeline.resumption.streams
-    routes = web.RouteTableDef()
+@dataclass(frozen=True)
+class Admin:
+    pipeline: Pipeline
+    connections: Pool
+    host: str
+    token: str | None = field(repr=False)
 
-    @routes.get("/healthz")
-    async def alive(_: web.Request) -> web.Response:
-        return web.Response(text="alive\n")
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD"):
+            return _text(405, "the admin port takes only GET")
+        match request.path:
+            case "/healthz":
+                return _text(200, "alive")
+            case "/readyz":
+                return await self._ready(tell_why=self._is_admin(request))
+            case "/drained":
+                await self.pipeline.drain.finished.wait()
+                return _text(200, "drained")
+            case "/status":
+                return await self._for_admin(request, self._status)
+            case "/metrics":
+                return await self._for_admin(request, self._metrics)
+        return _text(404, "no such route")
 
-    @routes.get("/readyz")
-    async def ready(_: web.Request) -> web.Response:
-        if drain.begun:
-            return _unavailable("the gate is draining")
+    async def _for_admin(
+        self, request: web.BaseRequest, answer: Callable[[], Awaitable[web.Response]]
+    ) -> web.Response:
+        if not self._is_admin(request):
+            return _text(403, FORBIDDEN)
         try:
-            pipeline.require_files()
-            engine.require_healthy()
+            with self.connections.serving(request, Group("admin")):
+                return await answer()
         except KvsealError as error:
-            return _unavailable(str(error))
-        return web.Response(text="ready\n")
+            return _text(503, str(error))
 
-    @routes.get("/status")
-    async def status(_: web.Request) -> web.Response:
+    def _is_admin(self, request: web.BaseRequest) -> bool:
+        """It goes by where the port listens, not by who calls: a mesh's proxy calls on loopback."""
+        if self.token is None:
+            return _is_loopback(self.host)
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        given = request.query.get("token", bearer)
+        return given.isascii() and hmac.compare_digest(digest_of(given), digest_of(self.token))
+
+    async def _ready(self, *, tell_why: bool) -> web.Response:
+        pipeline = self.pipeline
+        await pipeline.engine.probe_briefly()
+        try:
+            if pipeline.drain.begun:
+                raise KvsealError("the gate is draining")
+            pipeline.require_files()
+            pipeline.engine.require_healthy()
+        except KvsealError as error:
+            return _text(503, str(error) if tell_why else "not ready")
+        return _text(200, "ready")
+
+    async def _status(self) -> web.Response:
+        pipeline, tenants = self.pipeline, self.pipeline.tenants
         # The engine is asked first, so that the rest is no older than its answer.
-        engine_status = await engine.status()
+        engine = await pipeline.engine.status()
         # This drops the stale buffers that nobody reads. The others are counted.
         await pipeline.sweep()
-        try:
-            ring, policy = pod.ring(), pod.policy()
-        except KvsealError as error:
-            return _unavailable(str(error))
+        ring, policy = pipeline.pod.ring(), pipeline.pod.policy()
+        stale = tenants.stale(ring, policy) + pipeline.resumption.streams.stale
+        seen = filter(tenants.has_seen, policy.tenants)
         return web.json_response(
             {
-                "revision": pod.provenance.revision,
+                "revision": pipeline.pod.provenance.revision,
                 "currentKey": ring.current.id,
                 "keys": list(ring.keys),
                 "policy": policy.digest,
-                "engine": engine_status,
-                "fault": engine_status.get("fault") if engine_status else None,
-                "staleRequests": pipeline.tenants.stale(ring, policy) + streams.stale,
-                "tenantsSeen": pipeline.tenants.seen,
+                "adapters": pipeline.adapters().digest,
+                "engine": engine,
+                "fault": engine.get("fault") if engine else None,
+                "staleRequests": stale.total(),
+                "staleRequestsByTenant": {tenant_label(ring, t): n for t, n in stale.items()},
+                "tenantsSeen": tenants.seen,
+                "policyTenantsSeen": [tenant_label(ring, tenant) for tenant in seen],
             }
         )
 
-    @routes.get("/drained")
-    async def drained(_: web.Request) -> web.Response:
-        await drain.finished.wait()
-        return web.Response(text="drained\n")
-
-    @routes.get("/metrics")
-    async def scrape(_: web.Request) -> web.Response:
-        text = generate_latest(metrics.REGISTRY) + await engine.scrape()
+    async def _metrics(self) -> web.Response:
+        text = generate_latest(metrics.REGISTRY) + await self.pipeline.engine.scrape()
         return web.Response(body=text, headers={"Content-Type": PROMETHEUS_TEXT})
 
-    app = web.Application()
-    app.add_routes(routes)
-    return app
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
-def _unavailable(reason: str) -> web.Response:
-    return web.Response(status=503, text=f"{reason}\n")
+def _text(status: int, line: str) -> web.Response:
+    return web.Response(status=status, text=f"{line}\n")

@@ -2,16 +2,16 @@
 
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import aiohttp
 
 from kvseal.core.keyring import Keyring
 from kvseal.core.pod import Pod
-from kvseal.core.policy import TenantPolicy
 from kvseal.gate.access import Access
 from kvseal.gate.engine import Engine
-from kvseal.gate.refusal import Refusal, unavailable
+from kvseal.gate.refusal import unavailable
 from kvseal.gate.salting import Caller, Era, salt_of
 from kvseal.gate.screening.routes import Route
 from kvseal.gate.screening.screened import Screened
@@ -24,6 +24,7 @@ class Sent:
     salt: str
     ring: Keyring
     era: Era
+    caller: Caller
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,18 @@ class Dispatch:
     async def send(
         self,
         route: Route,
-        caller: Caller,
+        judge: Callable[[], Awaitable[Caller]],
         screened: Screened,
         access: Access,
         held: contextlib.ExitStack,
     ) -> Sent:
         """Letting go of `held` closes an unfinished reply's connection, which aborts it."""
         for _ in range(2):
-            # Read only now: a slow upload must not carry an old generation past a purge.
+            # Only now: a slow upload must not carry a key past its revocation, or an old
+            # generation past a purge. Nothing is awaited from here to the signing.
+            caller = await judge()
             ring, policy, tenant = self.pod.ring(), self.pod.policy(), caller.identity.tenant
-            require_unblocked(own := policy.for_tenant(tenant))
+            own = policy.for_tenant(tenant)
             era = Era(tenant, ring.identity, own.generation)
             boundary = caller.scoped(own, screened.narrowing)
             salt = salt_of(boundary, screened.opening, ring, policy, time.time())
@@ -58,13 +61,8 @@ class Dispatch:
                 attempt.callback(reply.close)
                 if reply.headers.get("X-Kvseal-Salt") != "refused":
                     held.push(attempt.pop_all())
-                    return Sent(reply, signed, ring, era)
+                    return Sent(reply, signed, ring, era, caller)
             # An emergency rotation can fall between our signing and the engine's checking.
             if self.pod.ring().identity == ring.identity:
                 break
         raise unavailable("salt_refused", "the engine and the gate hold different keys")
-
-
-def require_unblocked(own: TenantPolicy) -> None:
-    if own.blocked:
-        raise Refusal(403, "tenant_blocked", "this tenant is blocked; ask the service's owner")

@@ -1,5 +1,6 @@
 """The engine, at the other end of a Unix socket."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Callable
@@ -18,6 +19,8 @@ METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 STATUS_TIMEOUT = aiohttp.ClientTimeout(total=2)
 # vLLM closes a connection that is idle for 5 seconds. A request that crossed that would fail.
 IDLE_SECONDS = 1
+BRIEF_SECONDS = 0.5
+PROBE_PAUSE_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +37,12 @@ class _Reply(aiohttp.ClientResponse):
 
 
 class Engine:
-    def __init__(self, socket: Path) -> None:
+    def __init__(self, socket: Path, model: str, when_healthy: Callable[[], None]) -> None:
+        self.may_have_adapters = True
+        """False only once the engine has listed the model and nothing else."""
+        self._model, self._when_healthy = model, when_healthy
         self._healthy = False
+        self._probing: asyncio.Task[None] | None = None
         self._session = aiohttp.ClientSession(
             "http://engine",
             connector=aiohttp.UnixConnector(str(socket), keepalive_timeout=IDLE_SECONDS, limit=0),
@@ -46,16 +53,16 @@ class Engine:
         )
 
     async def close(self) -> None:
+        if self._probing:
+            self._probing.cancel()
         await self._session.close()
 
-    async def probe(self, when_healthy: Callable[[], None]) -> None:
-        healthy = await self._get("/health", PROBE_TIMEOUT) is not None
-        if healthy != self._healthy:
-            log.info("the engine is %s", "healthy" if healthy else "not healthy")
-            if healthy:
-                when_healthy()
-        self._healthy = healthy
-        metrics.ENGINE_UP.set(healthy)
+    async def probe(self) -> None:
+        await asyncio.shield(self._one_probe())
+
+    async def probe_briefly(self) -> None:
+        """So that a dead engine fails the very next readiness probe, and a slow one does not."""
+        await asyncio.wait([self._one_probe()], timeout=BRIEF_SECONDS)
 
     def require_healthy(self) -> None:
         if not self._healthy:
@@ -89,6 +96,30 @@ class Engine:
             raise _not_healthy() from None
         except aiohttp.ClientError:
             raise failed() from None
+
+    def _one_probe(self) -> asyncio.Task[None]:
+        """Anyone can ask for readiness, so all who do share one probe."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe())
+        return self._probing
+
+    async def _probe(self) -> None:
+        await asyncio.sleep(PROBE_PAUSE_SECONDS)
+        healthy = await self._get("/health", PROBE_TIMEOUT) is not None
+        if healthy != self._healthy:
+            log.info("the engine is %s", "healthy" if healthy else "not healthy")
+            if healthy:
+                self.may_have_adapters = await self._models() != [self._model]
+                self._when_healthy()
+        self._healthy = healthy
+        metrics.ENGINE_UP.set(healthy)
+
+    async def _models(self) -> list[object] | None:
+        try:
+            listing = json.loads(await self._get("/v1/models", PROBE_TIMEOUT) or "null")
+            return [model["id"] for model in listing["data"]]
+        except (ValueError, KeyError, TypeError):
+            return None
 
     async def _get(self, path: str, limit: aiohttp.ClientTimeout) -> bytes | None:
         try:

@@ -12,6 +12,15 @@ REQUESTS = Counter(
     registry=REGISTRY,
 )
 IN_FLIGHT = Gauge("kvseal_gate_requests_in_flight", "Requests in flight.", registry=REGISTRY)
+CONNECTIONS = Gauge(
+    "kvseal_gate_connections", "Open connections of clients and replicas.", registry=REGISTRY
+)
+CONNECTIONS_SHED = Counter(
+    "kvseal_gate_connections_shed_total",
+    "Connections that were closed to keep within a cap.",
+    ["cap"],
+    registry=REGISTRY,
+)
 ENGINE_UP = Gauge("kvseal_gate_engine_up", "1 while the engine is healthy.", registry=REGISTRY)
 BAD_BINDERS = Counter(
     "kvseal_gate_binders_refused_total",

@@ -1,7 +1,9 @@
 """The way of one request through the gate."""
 
 import contextlib
+import functools
 import logging
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -12,24 +14,28 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.gate import body, metrics
 from kvseal.gate.access import Access
-from kvseal.gate.connections import Connections
-from kvseal.gate.dispatch import Dispatch, require_unblocked
+from kvseal.gate.adapters import AdapterTenants
+from kvseal.gate.dispatch import Dispatch
 from kvseal.gate.drain import Drain
 from kvseal.gate.engine import Engine
 from kvseal.gate.identity import Authenticator
+from kvseal.gate.ports.pool import Group, Pool
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
-from kvseal.gate.refusal import Refusal, unavailable
-from kvseal.gate.relay import EVENTS, relay
-from kvseal.gate.replicas import LAST_EVENT, PROOF, Replicas
+from kvseal.gate.refusal import Refusal, blocked, unauthenticated, unavailable
+from kvseal.gate.relay import EVENTS, in_pieces, relay, whole
+from kvseal.gate.replicas import LAST_EVENT, Replicas
 from kvseal.gate.resume import resumption
 from kvseal.gate.resume.resumption import Resumption
+from kvseal.gate.revocation import Revocation
 from kvseal.gate.salting import Caller
-from kvseal.gate.screening.routes import RESPONSES, STORED, Route, Routes
+from kvseal.gate.screening.routes import MODELS, RESPONSES, STORED, Route, Routes
 from kvseal.gate.screening.screened import Screened
 from kvseal.gate.screening.workers import Workers
 from kvseal.gate.stored.responses import Responses
 from kvseal.gate.stored.tap import Tap
 from kvseal.gate.tenants import Tenants
+
+Serve = Callable[[web.BaseRequest, str | None, Access], Awaitable[web.StreamResponse]]
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +44,8 @@ log = logging.getLogger(__name__)
 class Pipeline:
     pod: Pod
     authenticator: Authenticator
+    revocation: Revocation
+    adapters: Callable[[], AdapterTenants]
     engine: Engine
     routes: Routes
     dispatch: Dispatch
@@ -46,28 +54,37 @@ class Pipeline:
     replicas: Replicas
     resumption: Resumption
     responses: Responses
-    connections: Connections
+    connections: Pool
     drain: Drain
 
     def require_files(self) -> None:
         self.pod.ring()
         self.pod.policy()
+        self.adapters()
         self.authenticator.check()
 
     async def sweep(self) -> None:
         """Drop what has expired, and what the policy or the keyring no longer allows."""
+        await self.revocation.sweep()
         await self.resumption.streams.sweep()
         await self.responses.shelf.sweep()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        access = Access()
+    async def handle_client(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self._handle(request, self._serve_client)
+
+    async def handle_replica(self, request: web.BaseRequest) -> web.StreamResponse:
+        response = await self._handle(request, self._serve_replica)
+        # Each request has its own handshake, so none gets by on a keyring that has been replaced.
+        response.force_close()
+        return response
+
+    async def _handle(self, request: web.BaseRequest, serve: Serve) -> web.StreamResponse:
+        access, path = Access(), request.rel_url.raw_path
+        if (stored := self.routes.stored_id(path)) or path in self.routes.served:
+            access.route = STORED if stored else path
         try:
-            with (
-                self.connections.serving(request),
-                self.drain.awaiting(),
-                metrics.IN_FLIGHT.track_inprogress(),
-            ):
-                response = await self._serve(request, access)
+            with self.drain.awaiting(), metrics.IN_FLIGHT.track_inprogress():
+                response = await serve(request, stored, access)
         except Refusal as refusal:
             response = _refuse(refusal, request, access)
         except ConfigError:
@@ -79,39 +96,64 @@ class Pipeline:
             response = _refuse(Refusal(500, "gate_failed", "the gate met a fault"), request, access)
         finally:
             access.record()
-        # Only a known client may keep its connection.
-        if self.drain.begun or access.tenant_label is None:
+        # Only a client that is let in may keep its connection.
+        if self.drain.begun or access.tenant_label is None or access.status in (401, 403):
             response.force_close()
         return response
 
-    async def _serve(self, request: web.BaseRequest, access: Access) -> web.StreamResponse:
-        path = request.rel_url.raw_path
-        if (stored := self.routes.stored_id(path)) or path in self.routes.served:
-            access.route = STORED if stored else path
-        if PROOF in request.headers:
-            access.reply_headers[PROOF] = self.replicas.answer_proof(request, self.pod.ring())
+    async def _serve_replica(
+        self, request: web.BaseRequest, stored: str | None, access: Access
+    ) -> web.StreamResponse:
+        access.reply_headers["Connection"] = "close"
+        with self.connections.serving(request, Group("replicas")):
             if stored:
                 return await self.responses.for_replica(stored, request, access)
             return await self.resumption.for_replica(request, access)
+
+    async def _serve_client(
+        self, request: web.BaseRequest, stored: str | None, access: Access
+    ) -> web.StreamResponse:
         if stored or LAST_EVENT not in request.headers:
             self.drain.require_admitting()
+        caller = await self._identify(request, access)
+        tenant = caller.identity.tenant
+        with self.connections.serving(request, Group("tenant", tenant)):
+            async with self.revocation.watching(caller.identity):
+                if stored:
+                    return await self._fetch(request, stored, caller, access)
+                route = self.routes.find(request.method, request.rel_url.raw_path)
+                if LAST_EVENT in request.headers:
+                    return await self._resume(request, caller, access)
+                with contextlib.ExitStack() as held:
+                    held.enter_context(self.tenants.admit(tenant))
+                    return await self._begin(request, route, caller, access, held)
+
+    async def _identify(self, request: web.BaseRequest, access: Access) -> Caller:
         self.authenticator.check()
         identity = await self.authenticator.authenticate(request)
         access.tenant_label = tenant_label(self.pod.ring(), identity.tenant)
-        require_unblocked(self.pod.policy().for_tenant(identity.tenant))
-        caller = Caller.of(request, identity, self.pod.provenance)
-        if stored:
-            with (
-                self.tenants.admit(identity.tenant),
-                self.tenants.holding_body(identity.tenant) as hold,
-            ):
-                return await self.responses.for_client(stored, caller, hold, request, access)
-        route = self.routes.find(request.method, path)
-        if LAST_EVENT in request.headers:
-            return await self._resume(request, caller, access)
-        with contextlib.ExitStack() as held:
-            held.enter_context(self.tenants.admit(identity.tenant))
-            return await self._begin(request, route, caller, access, held)
+        self.tenants.note(identity.tenant)
+        if self.pod.policy().for_tenant(identity.tenant).blocked:
+            raise blocked()
+        return Caller.of(request, identity, self.pod.provenance)
+
+    async def _judge_again(
+        self, request: web.BaseRequest, access: Access, tenant: str, models: Sequence[str] = ()
+    ) -> Caller:
+        """A body can take minutes to come, so what let the request in may have lapsed."""
+        caller = await self._identify(request, access)
+        if caller.identity.tenant != tenant:
+            raise unauthenticated("the credential changed hands while the request was being sent")
+        if models and self.engine.may_have_adapters:
+            self.adapters().require(tenant, self.pod.provenance.model, models)
+        return caller
+
+    async def _fetch(
+        self, request: web.BaseRequest, id_: str, caller: Caller, access: Access
+    ) -> web.StreamResponse:
+        tenant = caller.identity.tenant
+        with self.tenants.admit(tenant), self.tenants.holding_body(tenant) as hold:
+            return await self.responses.for_client(id_, caller, hold, request, access)
 
     async def _resume(
         self, request: web.BaseRequest, caller: Caller, access: Access
@@ -122,6 +164,7 @@ class Pipeline:
         if request.can_read_body:
             with self.tenants.holding_body(caller.identity.tenant) as hold:
                 await body.read(request, hold)
+            await self._judge_again(request, access, caller.identity.tenant)
         return await self.resumption.for_client(binder, request, access)
 
     async def _begin(
@@ -141,12 +184,18 @@ class Pipeline:
                 screened = await self.workers.screen(route, await body.read(request, hold), tenant)
             if route.path == RESPONSES:
                 screened, keep = await self.responses.begin(screened, caller, hold)
-            sent = await self.dispatch.send(route, caller, screened, access, held)
+            judge = functools.partial(self._judge_again, request, access, tenant, screened.models)
+            sent = await self.dispatch.send(route, judge, screened, access, held)
             usage_added = screened.usage_added
             del screened  # a stream may last for minutes
             if keep:  # it has the conversation until the response is whole
                 held.push(holding.pop_all())
 
+        if route.path == MODELS and sent.reply.status == 200:
+            own = self.adapters().listing(
+                tenant, self.pod.provenance.model, await whole(sent.reply)
+            )
+            return await in_pieces(request, "application/json", access, own)
         events = sent.reply.status == 200 and sent.reply.content_type == EVENTS
         redactor: Filter = Redactor(sent.salt)
         if events:
@@ -156,13 +205,18 @@ class Pipeline:
         if not (events and resumable and sent.era.may_keep(self.pod)):
             return await relay(request, sent.reply, redactor, access)
         streams = self.resumption.streams
-        binder = Binder.of(caller.boundary, sent.ring, self.replicas.new_id(sent.ring))
+        binder = Binder.of(sent.caller.boundary, sent.ring, self.replicas.new_id(sent.ring))
         stream = streams.start(binder, route.path, sent.era, sent.reply, redactor, held.pop_all())
         return await streams.send(stream, request, access)
 
 
 def _refuse(refusal: Refusal, request: web.BaseRequest, access: Access) -> web.Response:
-    access.status, access.outcome = refusal.status, refusal.code
+    access.outcome = refusal.code
+    if not access.answered:
+        access.status = refusal.status
+    elif request.transport:
+        # Too late for a status. With no last chunk, half a reply cannot pass for a whole one.
+        request.transport.abort()
     anthropic = access.route.startswith("/v1/messages") or "Anthropic-Version" in request.headers
     return web.json_response(
         refusal.for_anthropic() if anthropic else refusal.for_openai(),

@@ -47,6 +47,15 @@ def unauthenticated(message: str) -> Refusal:
     return Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
+def blocked() -> Refusal:
+    return Refusal(403, "tenant_blocked", "this tenant is blocked; ask the service's owner")
+
+
+def too_many(what: str) -> Refusal:
+    message = f"this tenant has {what} in flight here, which is its limit; try again"
+    return Refusal(429, "too_many_requests", message, headers=RETRY)
+
+
 def invalid(param: str, problem: str) -> Refusal:
     return Refusal(400, "invalid_value", f"{param} {problem}", param=param)
 

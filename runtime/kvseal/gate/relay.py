@@ -44,6 +44,13 @@ async def relay(
     return response
 
 
+async def whole(reply: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await reply.read()
+    except aiohttp.ClientError:
+        raise engine.failed() from None
+
+
 async def _error_in(reply: aiohttp.ClientResponse) -> bytes:
     """An error can quote a whole request, and searching that would hold up every stream."""
     try:

@@ -1,27 +1,21 @@
-"""Reaching the replica that holds a stream or a stored response.
+"""Reaching the replica that holds a stream or a stored response, over mutual TLS.
 
-A client's credential never goes along: by now the address may be a stranger's. Each side proves
-instead that it holds the keyring. The proofs name the address, or that stranger could get the
-answer from any other replica.
+A client's credential never goes along. The replica that asks has checked it, and vouches for the
+caller in a header that only the replicas' port reads.
 """
 
 import asyncio
-import hmac
 import secrets
 from collections.abc import Mapping
 
 import aiohttp
-from aiohttp import web
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from yarl import URL
 
-from kvseal.core.encoding import keyed_hash
 from kvseal.core.keyring import Keyring
-from kvseal.gate.refusal import unauthenticated
-from kvseal.gate.tls import Tls
+from kvseal.gate.replica_tls import ReplicaTls
 
-PROOF = "X-Kvseal-Replica"
 # What the asking replica vouches for: the binder of a stream, or the boundary of a caller.
 LAST_EVENT, OWNER = "Last-Event-ID", "X-Kvseal-Owner"
 RANDOM_BYTES = 12
@@ -33,10 +27,9 @@ class NoHolder(Exception):
 
 
 class Replicas:
-    def __init__(self, pod_ip: str | None, port: int, tls: Tls | None) -> None:
+    def __init__(self, pod_ip: str | None, port: int, tls: ReplicaTls) -> None:
         self._tls = tls
-        scheme = "https" if tls else "http"
-        self._own = str(URL.build(scheme=scheme, host=pod_ip, port=port)) if pod_ip else ""
+        self._own = str(URL.build(scheme="https", host=pod_ip, port=port)) if pod_ip else ""
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(force_close=True, limit=0),
             timeout=aiohttp.ClientTimeout(),
@@ -60,42 +53,14 @@ class Replicas:
         return holder if holder not in ("", self._own) else None
 
     async def ask(
-        self, holder: str, method: str, path: str, vouched: Mapping[str, str], ring: Keyring
+        self, holder: str, method: str, path: str, vouched: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
-        question, answer = _proofs(ring, secrets.token_hex(16), method, holder + path, vouched)
+        # Whatever an id says, nothing is sent in clear.
+        url = URL(holder + path).with_scheme("https")
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                reply = await self._session.request(
-                    method,
-                    holder + path,
-                    headers={**vouched, PROOF: question},
-                    ssl=self._tls.for_replicas if self._tls else True,
-                    allow_redirects=False,
+                return await self._session.request(
+                    method, url, headers=vouched, ssl=self._tls.client(), allow_redirects=False
                 )
         except (aiohttp.ClientError, TimeoutError):
-            raise NoHolder("its replica cannot be reached") from None
-        if not _same(reply.headers.get(PROOF, ""), answer):
-            reply.close()
-            raise NoHolder("its replica has been replaced")
-        return reply
-
-    def answer_proof(self, request: web.BaseRequest, ring: Keyring) -> str:
-        """Check that a request is another replica's, and give what proves the answer to be ours."""
-        given, url = request.headers[PROOF], self._own + request.rel_url.raw_path
-        nonce = given.partition(".")[0]
-        question, answer = _proofs(ring, nonce, request.method, url, request.headers)
-        if not _same(given, question):
-            raise unauthenticated(f"the {PROOF} header is only for the gate's replicas")
-        return answer
-
-
-def _proofs(
-    ring: Keyring, nonce: str, method: str, url: str, headers: Mapping[str, str]
-) -> list[str]:
-    key = ring.identity_key("replica")
-    asked = nonce, method, url, headers.get(LAST_EVENT), headers.get(OWNER)
-    return [f"{nonce}.{keyed_hash(key, side, *asked).hex()}" for side in ("question", "answer")]
-
-
-def _same(given: str, expected: str) -> bool:
-    return given.isascii() and expected.isascii() and hmac.compare_digest(given, expected)
+            raise NoHolder("its replica cannot be reached, or has been replaced") from None

@@ -1,31 +1,32 @@
-"""The gate's process: its two ports, its watches and its end."""
+"""The gate's process: its ports, its watches and its end."""
 
 import asyncio
 import contextlib
-import functools
 import gc
 import logging
-import os
-import resource
 import signal
-import ssl
 import traceback
 from collections.abc import Awaitable, Callable
-
-from aiohttp import web
+from pathlib import Path
 
 from kvseal.core.errors import ConfigError
+from kvseal.core.mounted import Mounted
 from kvseal.core.pod import Pod
-from kvseal.gate import admin
-from kvseal.gate.connections import ClientServer, Connections
+from kvseal.gate import metrics
+from kvseal.gate.adapters import AdapterTenants
+from kvseal.gate.admin import Admin
 from kvseal.gate.dispatch import Dispatch
 from kvseal.gate.drain import Drain
 from kvseal.gate.engine import Engine
 from kvseal.gate.identity import Authenticator
 from kvseal.gate.pipeline import Pipeline
+from kvseal.gate.ports.listener import listening
+from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, Pool, client_capacity
+from kvseal.gate.replica_tls import ReplicaTls
 from kvseal.gate.replicas import Replicas
 from kvseal.gate.resume.resumption import Resumption
 from kvseal.gate.resume.streams import Streams
+from kvseal.gate.revocation import Revocation
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.workers import Workers
 from kvseal.gate.settings import Settings
@@ -35,7 +36,6 @@ from kvseal.gate.tenants import Tenants
 from kvseal.gate.tls import Tls
 
 WATCH_SECONDS = 1.0
-BACKLOG = 2048
 
 log = logging.getLogger(__name__)
 
@@ -49,34 +49,37 @@ async def serve(
     """Serve until SIGTERM, then drain."""
     for name in ("aiohttp.server", "kvseal.gate.pipeline"):
         logging.getLogger(name).addFilter(_without_exception_text)
-    _allow_many_connections()
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     tls = Tls(settings.tls) if settings.tls else None
+    replica_tls = ReplicaTls(pod.ring, settings.pod_ip)
 
     async with contextlib.AsyncExitStack() as stack:
-        pipeline = _assemble(settings, pod, authenticator, tls, stack)
-        public = ClientServer(pipeline.handle, handler_cancellation=True)
-        clients = web.ServerRunner(public, shutdown_timeout=1)
-        admins = web.AppRunner(
-            admin.application(pipeline),
-            shutdown_timeout=1,
-            access_log=None,
-            handler_cancellation=True,
+        engine = Engine(settings.engine_socket, pod.provenance.model, when_healthy)
+        stack.push_async_callback(engine.close)
+        pipeline = _assemble(settings, pod, authenticator, engine, replica_tls, stack)
+        # The admin port has a pool apart, so that no flood of clients can fail a probe.
+        clients, admins = pipeline.connections, Pool(ADMIN_CONNECTIONS)
+        admin = Admin(pipeline, admins, settings.admin_host, settings.admin_token)
+        host, listen = settings.host, stack.enter_async_context
+        for_clients = tls.context if tls else None
+        await listen(listening(host, settings.port, pipeline.handle_client, clients, for_clients))
+        if settings.pod_ip:
+            port, handle = settings.replica_port, pipeline.handle_replica
+            await listen(listening(host, port, handle, clients, replica_tls.server))
+        await listen(listening(settings.admin_host, settings.admin_port, admin.handle, admins))
+        log.info(
+            "serving up to %d connections on port %d, with admin on port %d",
+            *(clients.capacity, settings.port, settings.admin_port),
         )
-        for runner in (clients, admins):
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-        await _listen(clients, settings.host, settings.port, tls.for_clients if tls else None)
-        await _listen(admins, settings.admin_host, settings.admin_port)
-        log.info("serving on port %d, with admin on port %d", settings.port, settings.admin_port)
         # A full collection holds up every stream, and most of what it would walk was imported.
         gc.freeze()
         steps: list[Callable[[], Awaitable[None]]] = [
-            functools.partial(pipeline.engine.probe, when_healthy),
+            engine.probe,
             _file_watch(authenticator, pipeline),
             pipeline.sweep,
-            functools.partial(pipeline.connections.sweep, public),
+            clients.sweep,
+            admins.sweep,
             *([tls.refresh] if tls else []),
         ]
         # A watch that fails ends the process: a gate that cannot see a revoked key must not serve.
@@ -85,9 +88,9 @@ async def serve(
             await terminated.wait()
             await pipeline.drain.run(
                 settings.drain_timeout,
-                pipeline.connections.close_idle,
+                clients.close_idle,
                 pipeline.resumption.streams.settle,
-                pipeline.connections.flush,
+                clients.flush,
             )
             for watch in watches:
                 watch.cancel()
@@ -97,17 +100,22 @@ def _assemble(
     settings: Settings,
     pod: Pod,
     authenticator: Authenticator,
-    tls: Tls | None,
+    engine: Engine,
+    replica_tls: ReplicaTls,
     stack: contextlib.AsyncExitStack,
 ) -> Pipeline:
-    engine, workers = Engine(settings.engine_socket), Workers(settings.engine, settings.media_hosts)
-    replicas = Replicas(settings.pod_ip, settings.port, tls)
-    for part in (engine, workers, replicas):
+    workers = Workers(settings.engine, settings.media_hosts)
+    replicas = Replicas(settings.pod_ip, settings.replica_port, replica_tls)
+    for part in (workers, replicas):
         stack.push_async_callback(part.close)
+    connections = Pool(client_capacity(settings.max_tenant_requests))
+    metrics.CONNECTIONS.set_function(connections.__len__)
     drain, tenants = Drain(), Tenants(settings.max_tenant_requests)
     return Pipeline(
         pod=pod,
         authenticator=authenticator,
+        revocation=Revocation(pod, authenticator),
+        adapters=_adapters(settings.adapter_tenants),
         engine=engine,
         routes=ROUTES[settings.engine],
         dispatch=Dispatch(pod, engine, tenants),
@@ -116,26 +124,13 @@ def _assemble(
         replicas=replicas,
         resumption=Resumption(pod, Streams(pod, drain, settings.resume_grace), replicas, drain),
         responses=Responses(pod, Shelf(pod), replicas),
-        connections=Connections(),
+        connections=connections,
         drain=drain,
     )
 
 
-def _allow_many_connections() -> None:
-    """A stream takes two descriptors, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-async def _listen(
-    runner: web.BaseRunner, host: str, port: int, tls: ssl.SSLContext | None = None
-) -> None:
-    try:
-        await web.TCPSite(runner, host, port, backlog=BACKLOG, ssl_context=tls).start()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(f"cannot listen on {host}:{port}: {cause}") from None
+def _adapters(file: Path | None) -> Callable[[], AdapterTenants]:
+    return Mounted(file, AdapterTenants.loads) if file else AdapterTenants
 
 
 async def _repeat(step: Callable[[], Awaitable[None]]) -> None:

@@ -1,6 +1,6 @@
 """How a gate was started. What changes while it runs is in the pod's mounted files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -12,8 +12,11 @@ class Settings:
     port: int
     admin_host: str
     admin_port: int
+    admin_token: str | None = field(default=None, repr=False)
+    replica_port: int
     pod_ip: str | None = None
     tls: Path | None = None
+    adapter_tenants: Path | None = None
     media_hosts: frozenset[str] = frozenset()
     max_tenant_requests: int = 2048
     resume_grace: float = 60

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from kvseal.core.keyring import Keyring
 from kvseal.core.policy import Policy
-from kvseal.gate.refusal import RETRY, Refusal, unavailable
+from kvseal.gate.refusal import too_many, unavailable
 from kvseal.gate.salting import Era
 
 MAX_SEEN = 100_000
@@ -44,11 +44,16 @@ class Tenants:
         """A gateway that sends one name for everybody shows here as one tenant."""
         return len(self._seen)
 
-    def admit(self, tenant: str) -> contextlib.AbstractContextManager[None]:
+    def note(self, tenant: str) -> None:
         if len(self._seen) < MAX_SEEN:
             self._seen.add(hash(tenant))
+
+    def has_seen(self, tenant: str) -> bool:
+        return hash(tenant) in self._seen
+
+    def admit(self, tenant: str) -> contextlib.AbstractContextManager[None]:
         if self._requests[tenant] >= self._max_requests:
-            raise _too_many(f"{self._max_requests} requests")
+            raise too_many(f"{self._max_requests} requests")
         return _counted(self._requests, tenant)
 
     @contextlib.contextmanager
@@ -60,7 +65,7 @@ class Tenants:
             nonlocal held
             own = self._bodies.of[tenant] + size
             if own > MAX_TENANT_BODY_BYTES:
-                raise _too_many(f"{MAX_TENANT_BODY_BYTES >> 20} MiB of request bodies")
+                raise too_many(f"{MAX_TENANT_BODY_BYTES >> 20} MiB of request bodies")
             if own > ASSURED_BODY_BYTES and self._bodies.total + size > MAX_BODY_BYTES:
                 raise unavailable("gate_full", "this replica holds too many large requests")
             held += size
@@ -74,8 +79,13 @@ class Tenants:
     def during(self, era: Era) -> contextlib.AbstractContextManager[None]:
         return _counted(self._eras, era)
 
-    def stale(self, ring: Keyring, policy: Policy) -> int:
-        return sum(count for era, count in self._eras.items() if era.is_over(ring, policy))
+    def stale(self, ring: Keyring, policy: Policy) -> Counter[str]:
+        """Each tenant's requests that began before a purge."""
+        counts: Counter[str] = Counter()
+        for era, count in self._eras.items():
+            if era.is_over(ring, policy):
+                counts[era.tenant] += count
+        return counts
 
 
 @contextlib.contextmanager
@@ -91,8 +101,3 @@ def _add(counts: Counter[T], key: T, amount: int) -> None:
     counts[key] += amount
     if not counts[key]:
         del counts[key]
-
-
-def _too_many(what: str) -> Refusal:
-    message = f"this tenant has {what} in flight here, which is its limit; try again"
-    return Refusal(429, "too_many_requests", message, headers=RETRY)

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from kvseal.core.errors import ConfigError
 
-PEM_END = "-----END CERTIFICATE-----"
-
 log = logging.getLogger(__name__)
 
 
@@ -16,14 +14,10 @@ class Tls:
         self._certificate, self._key = folder / "tls.crt", folder / "tls.key"
         self._contents: tuple[bytes, bytes] | None = None
         self._fault: str | None = None
-        # Other replicas are known by address alone, so they are trusted for having our certificate.
-        self.for_replicas = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self.for_replicas.check_hostname = False
-        self.for_replicas.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         self._load()
-        # A listener keeps its first context, but this hook runs early in every handshake.
-        self.for_clients = self._newest
-        self.for_clients.sni_callback = lambda peer, *_: setattr(peer, "context", self._newest)
+
+    def context(self) -> ssl.SSLContext:
+        return self._newest
 
     async def refresh(self) -> None:
         """A pair that does not load may be half written, so the last good one stays in use."""
@@ -45,8 +39,6 @@ class Tls:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
             context.load_cert_chain(self._certificate, self._key, password="")
-            leaf = contents[0].decode("ascii", "ignore").partition(PEM_END)[0]
-            self.for_replicas.load_verify_locations(cadata=leaf + PEM_END)
         except OSError:
             raise ConfigError(
                 f"{self._certificate} and {self._key} are not a certificate and its "

@@ -20,6 +20,8 @@ class Identity:
     """Whether this kind of credential tells users apart, even if this one names none."""
     realm: str | None = None
     """The settings that it was proved under. Under others, the same name may be a stranger's."""
+    key_digest: bytes = field(default=b"", repr=False)
+    """Of the tenant's own API key, if that is what proved it."""
 
 
 class Authenticator(Protocol):
@@ -31,6 +33,9 @@ class Authenticator(Protocol):
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
         """Raise a Refusal unless the request proves exactly one identity."""
+
+    async def has_revoked(self, identity: Identity) -> bool:
+        """Whether the requests that an identity has begun must end."""
 
 
 def credential(request: web.BaseRequest) -> str:

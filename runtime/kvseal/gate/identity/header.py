@@ -36,6 +36,10 @@ class TrustedHeaders:
         user, agent = _name(request, self._user), _name(request, self._agent)
         return Identity(tenant, user, agent, names_users=self._user is not None)
 
+    async def has_revoked(self, identity: Identity) -> bool:
+        """A gateway's key is not a tenant's: replacing it must not end everyone's requests."""
+        return False
+
 
 def _name(request: web.BaseRequest, header: str | None) -> str | None:
     if header is None:

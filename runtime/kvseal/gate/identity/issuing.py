@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvseal.core.errors import ConfigError
 from kvseal.gate.identity import key_file
-from kvseal.gate.identity.api_keys import names_a_tenant
+from kvseal.gate.identity.key_folder import names_a_tenant
 
 # What a Secret allows as the name of an entry.
 TENANT = re.compile(r"[\w.-]{1,253}", re.ASCII)

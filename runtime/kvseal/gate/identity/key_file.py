@@ -20,6 +20,10 @@ COMMENT = re.compile(r"(?:^|\s)#.*")
 DIGEST = re.compile(r"sha256:\s*([0-9a-f]{64})(?:\s+\*?-)?", re.IGNORECASE)
 # Quotes and separators are left out: a line that has them was not meant as one key.
 KEY = re.compile(r"""(?:(?!["'`,;])[!-~])+""")
+# Less is guessable, or a stray line such as `null`, `{` or a row of dashes.
+LEAST_LENGTH = 16
+LEAST_DISTINCT = 5
+STRENGTH = f"{LEAST_LENGTH} characters or more, {LEAST_DISTINCT} of them different"
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,13 @@ def parse(data: bytes) -> KeyFile:
             digests.add(bytes.fromhex(match[1]))
         elif entry.lower().startswith("sha256:"):
             problems.append(f"line {number} is skipped: 'sha256:' needs 64 hex digits after it")
-        elif KEY.fullmatch(entry):
+        elif KEY.fullmatch(entry) and resists_guessing(entry):
             digests.add(digest_of(entry))
+        elif KEY.fullmatch(entry):
+            problems.append(
+                f"line {number} is skipped: a key needs {STRENGTH}; "
+                "to use a weaker one, give its sha256: digest"
+            )
         elif entry:
             problems.append(
                 f"line {number} is skipped: write one key a line, in ASCII, "
@@ -57,6 +66,10 @@ def addition(data: bytes, key: str) -> bytes:
     encoding = _encoding(data)
     break_first = "\n" if data and not data.endswith("\n".encode(encoding)) else ""
     return f"{break_first}sha256:{digest_of(key).hex()}\n".encode(encoding)
+
+
+def resists_guessing(key: str) -> bool:
+    return len(key) >= LEAST_LENGTH and len(set(key)) >= LEAST_DISTINCT
 
 
 def _encoding(data: bytes) -> str:

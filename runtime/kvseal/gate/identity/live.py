@@ -40,6 +40,11 @@ class LiveIdentity:
         loaded.authenticator.check()
         return replace(await loaded.authenticator.authenticate(request), realm=loaded.realm)
 
+    async def has_revoked(self, identity: Identity) -> bool:
+        """A change of the settings fails no request, so only those that proved it may say."""
+        loaded = self._present()
+        return loaded.realm == identity.realm and await loaded.authenticator.has_revoked(identity)
+
     def _load(self, data: bytes) -> _Loaded:
         # A kubelet rewrites every file of a ConfigMap when one changes. Starting afresh then would
         # lose the issuer's keys, and a turn of the switch during its outage would fail requests.

@@ -52,6 +52,10 @@ class Tokens:
         user, agent = _claim(claims, self.user_claim), _claim(claims, self.agent_claim)
         return Identity(tenant, user, agent, names_users=True)
 
+    async def has_revoked(self, identity: Identity) -> bool:
+        """A token only expires, which ends no request that it has begun."""
+        return False
+
     async def _verified(self, token: str) -> dict[str, Any]:
         try:
             unverified = jwt.get_unverified_header(token)

@@ -33,7 +33,7 @@ class Resumption:
                 return await self._continue(binder, request, access)
             # A kubelet tells a stopping pod of no revoked key, so that pod vouches for nobody.
             self._drain.require_admitting()
-            reply = await self._replicas.ask(holder, "POST", access.route, vouched, ring)
+            reply = await self._replicas.ask(holder, "POST", access.route, vouched)
         except NoHolder as error:
             raise gone(str(error)) from None
         async with reply:

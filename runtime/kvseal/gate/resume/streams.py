@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 
 import aiohttp
 from aiohttp import web
@@ -91,9 +92,10 @@ class Streams:
             await asyncio.sleep(POLL_SECONDS)
 
     @property
-    def stale(self) -> int:
+    def stale(self) -> Counter[str]:
         """Purged streams that are still being read, and whose requests no longer count them."""
-        return sum(not (one.resumable or one in self._fillers) for one in self._streams.values())
+        revoked = (one for one in self._streams.values() if not one.resumable)
+        return Counter(one.era.tenant for one in revoked if one not in self._fillers)
 
     def _framed(self, stream: Stream, event: bytes) -> bytes:
         # Once it has seen an id, OpenAI's client takes a comment and a blank line for an event.

@@ -1,5 +1,6 @@
 """The fields of chat completions, completions and the tokenizer's routes, on every engine."""
 
+from kvseal.gate.screening import sequences
 from kvseal.gate.screening.common import EVERY_REQUEST, SAMPLING, TOKEN_CONTROL, content
 from kvseal.gate.screening.rules import Rules, drop, keep, list_of, object_of, refuse
 
@@ -32,7 +33,8 @@ _GENERATION: Rules = {
     **EVERY_REQUEST,
     **SAMPLING,
     **TOKEN_CONTROL,
-    **keep("stream seed n max_tokens min_tokens response_format logprobs return_token_ids"),
+    **keep("stream seed max_tokens min_tokens response_format logprobs return_token_ids"),
+    "n": sequences.choices,
     "stream_options": object_of(
         {**keep("include_usage continuous_usage_stats"), **drop("include_obfuscation")}
     ),

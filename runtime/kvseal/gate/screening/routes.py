@@ -11,6 +11,7 @@ from kvseal.gate.screening import opening, responses
 from kvseal.gate.screening.document import Document
 from kvseal.gate.screening.rules import Rules
 
+MODELS = "/v1/models"
 RESPONSES = "/v1/responses"
 # The gate answers this one from its own memory.
 STORED = "/v1/responses/{response_id}"

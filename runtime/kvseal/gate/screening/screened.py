@@ -1,16 +1,20 @@
 """A request's body, once the gate has read it."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvseal.core.encoding import encode
-from kvseal.gate.names import joined, narrowing_name
+from kvseal.gate.names import MAX_NAME, joined, narrowing_name
 from kvseal.gate.refusal import invalid
 from kvseal.gate.screening.document import Document, dumps, loads
 from kvseal.gate.screening.routes import RESPONSES, Route
 from kvseal.gate.screening.rules import Hosts, Unfit, object_of
 
 NARROWING = ("cache_salt", "prompt_cache_key")
+# SGLang's own route names an adapter apart from the model, and one for each prompt of a batch.
+MODEL_FIELDS = ("model", "lora_path")
+MAX_MODELS = 64
 AFTER_SALT = b'"}'
 
 
@@ -26,6 +30,8 @@ class Screened:
     """In a request for a response, which starts with its input: where the last item ends."""
     previous: str | None = None
     store: bool = False
+    models: Sequence[str] = ()
+    """Each model or adapter that it names."""
 
     def salted(self, salt: str) -> bytes:
         return b"".join((self.before_salt, salt.encode(), AFTER_SALT)) if self.before_salt else b""
@@ -51,7 +57,23 @@ def screen(route: Route, data: bytes | bytearray, hosts: Hosts) -> Screened:
     document["cache_salt"] = ""
     if route.path == RESPONSES:
         return _turn(document, narrowing, opening)
-    return Screened(dumps(document).removesuffix(AFTER_SALT), narrowing, opening, usage_added)
+    data = dumps(document).removesuffix(AFTER_SALT)
+    return Screened(data, narrowing, opening, usage_added, models=_models(document))
+
+
+def _models(document: Document) -> list[str]:
+    names: set[str] = set()
+    for field in MODEL_FIELDS:
+        given = document.get(field)
+        for name in given if isinstance(given, list) else [given]:
+            if isinstance(name, str) and len(name) <= MAX_NAME:
+                names.add(name)
+            elif name is not None:
+                raise invalid(field, f"must be a name of at most {MAX_NAME} characters")
+        if len(names) > MAX_MODELS:
+            raise invalid(field, f"must name at most {MAX_MODELS} adapters")
+    # To an engine, an empty name is no name.
+    return list(names - {""})
 
 
 def _turn(document: Document, narrowing: str | None, opening: str) -> Screened:
@@ -65,5 +87,11 @@ def _turn(document: Document, narrowing: str | None, opening: str) -> Screened:
     head = dumps({"input": items}).removesuffix(b"]}")
     data = b"%s],%s" % (head, dumps(document)[1:].removesuffix(AFTER_SALT))
     return Screened(
-        data, narrowing, opening, items_end=len(head), previous=previous, store=store is not False
+        data,
+        narrowing,
+        opening,
+        items_end=len(head),
+        previous=previous,
+        store=store is not False,
+        models=_models(document),
     )

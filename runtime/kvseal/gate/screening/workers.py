@@ -20,6 +20,8 @@ INLINE_BYTES = 256 * 2**10
 INLINE_SEPARATORS = 10_000
 # Past this, a worker is not used again, so that its memory goes back.
 RETIRING_BYTES = 4 * 2**20
+# Room for every name that a body may give, with each character escaped.
+MAX_LINE_BYTES = 2**20
 
 
 class Workers:
@@ -76,7 +78,14 @@ class Workers:
 async def _start() -> Process:
     # No standard error: a traceback could quote the body.
     return await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __package__, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
+        sys.executable,
+        "-P",
+        "-m",
+        __package__,
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=DEVNULL,
+        limit=MAX_LINE_BYTES,
     )
 
 

@@ -99,7 +99,7 @@ class Responses:
         self, holder: str, method: str, id_: str, owner: str, hold: Hold
     ) -> Record | None:
         path = f"{RESPONSES}/{id_}"
-        asking = self.replicas.ask(holder, method, path, {OWNER: owner}, self.pod.ring())
+        asking = self.replicas.ask(holder, method, path, {OWNER: owner})
         async with asyncio.timeout(TRANSFER_SECONDS), await asking as reply:
             if reply.status != 200:
                 return None

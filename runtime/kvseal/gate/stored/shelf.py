@@ -2,8 +2,8 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
@@ -35,13 +35,13 @@ class _Entry:
     record: Record
     owner: str
     era: Era
-    made: float = field(default_factory=time.monotonic)
-    used: float = field(default_factory=time.monotonic)
+    made: float
+    used: float
 
 
 class Shelf:
-    def __init__(self, pod: Pod) -> None:
-        self._pod = pod
+    def __init__(self, pod: Pod, clock: Callable[[], float] = time.monotonic) -> None:
+        self._pod, self._clock = pod, clock
         self._usage = Usage()
         # The oldest first.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
@@ -52,7 +52,7 @@ class Shelf:
     def put(self, id_: str, record: Record, owner: str, era: Era) -> None:
         if record.size > MAX_RECORD_BYTES or id_ in self._entries or not era.may_keep(self._pod):
             return
-        self._entries[id_] = _Entry(record, owner, era)
+        self._entries[id_] = _Entry(record, owner, era, made=self._clock(), used=self._clock())
         self._ids.setdefault(era.tenant, OrderedDict())[id_] = None
         self._usage.add(era.tenant, record.size)
         while self._usage.of[era.tenant] > MAX_TENANT_BYTES:
@@ -68,7 +68,7 @@ class Shelf:
         if self._is_due(entry):
             self.remove(id_)
             return None
-        entry.used = time.monotonic()
+        entry.used = self._clock()
         self._ids[entry.era.tenant].move_to_end(id_)
         return entry.record
 
@@ -89,7 +89,7 @@ class Shelf:
 
     def _is_due(self, entry: _Entry) -> bool:
         try:
-            policy, now = self._pod.policy(), time.monotonic()
+            policy, now = self._pod.policy(), self._clock()
         except ConfigError:
             return True
         expired = now > min(entry.used + policy.ttl, entry.made + 2 * policy.epoch)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvseal.gate.refusal import invalid
-from kvseal.gate.screening import chat, common, messages, opening, responses, routes
+from kvseal.gate.screening import chat, common, messages, opening, responses, routes, sequences
 from kvseal.gate.screening.document import Document
 from kvseal.gate.screening.routes import Route, Routes
 from kvseal.gate.screening.rules import (
@@ -18,10 +18,10 @@ from kvseal.gate.screening.rules import (
     one_or_list,
     refuse,
 )
+from kvseal.gate.screening.sequences import STALL
 
-# SGLang would list the whole vocabulary at each position, and take a batch of any size.
+# SGLang would list the whole vocabulary at each position.
 MAX_LOGPROBS = 128
-MAX_SEQUENCES = 4096
 PER_PROMPT = (
     "sampling_params",
     "lora_path",
@@ -34,7 +34,6 @@ ROUTING = "it would steer the request, or its cached state, to another rank or s
 SESSION = "the engine's sessions have no owner; send the whole prompt, which is cached"
 CACHE_KEY = "the gate alone says how state is cached; narrow a boundary with cache_salt"
 CODE = "it would run the client's code or settings in the scheduler that all tenants share"
-STALL = "it could stall the scheduler that all tenants share"
 UNCHECKED = "kvseal cannot yet check the state that it uses"
 ADAPTER = "name the adapter as model"
 INNER = "it is for the engine's own use"
@@ -50,27 +49,14 @@ def _logprob_tokens(value: Any, hosts: Hosts) -> Any:
     return value
 
 
-def _check_completion(document: Document) -> None:
-    _require_few(_batch_size(document["prompt"]), [document])
-
-
 def _check_generation(document: Document) -> None:
-    size = _batch_size(document.get("text") or document.get("input_ids"))
+    size = sequences.batch_size(document.get("text") or document.get("input_ids"))
     # SGLang would hand a lone prompt's list to the scheduler, in place of a value.
     for name in PER_PROMPT:
         if isinstance(values := document.get(name), list) and len(values) != size:
             raise invalid(name, "can be a list only in a batch, with an item for each prompt")
     settings = document.get("sampling_params", {})
-    _require_few(size, settings if isinstance(settings, list) else [settings])
-
-
-def _batch_size(prompt: Any) -> int | None:
-    return len(prompt) if isinstance(prompt, list) and isinstance(prompt[0], str | list) else None
-
-
-def _require_few(batch_size: int | None, settings: list[Document]) -> None:
-    if (batch_size or 1) * max(1, *(one.get("n", 1) for one in settings)) > MAX_SEQUENCES:
-        raise invalid("n", f"times the number of prompts must be {MAX_SEQUENCES:,} at most")
+    sequences.require_few(size, settings if isinstance(settings, list) else [settings])
 
 
 _EVERY_REQUEST: Rules = {
@@ -86,7 +72,7 @@ _EVERY_REQUEST: Rules = {
 
 _SAMPLING: Rules = {
     **keep("regex ebnf no_stop_trim"),
-    "n": at_most(MAX_SEQUENCES, STALL),
+    "n": sequences.choices,
     "stop_regex": refuse(STALL),
     "custom_params": refuse(CODE),
     "watermark": refuse(UNCHECKED),
@@ -201,11 +187,11 @@ _SERVED = (
         _COMPLETION,
         opening.of_completion,
         usage_on_request=True,
-        check=_check_completion,
+        check=sequences.check_completion,
     ),
     Route(routes.RESPONSES, _RESPONSE, opening.of_response),
     Route("/v1/messages", _MESSAGES, opening.of_chat),
-    Route("/v1/models", None),
+    Route(routes.MODELS, None),
     *(Route(path, _TOKENIZE) for path in ("/tokenize", "/v1/tokenize")),
     *(Route(path, _DETOKENIZE) for path in ("/detokenize", "/v1/detokenize")),
     Route("/v1/messages/count_tokens", _MESSAGES),

@@ -1,8 +1,9 @@
 """vLLM's routes and fields, from a reading of its request models (0.32)."""
 
+from functools import partial
 from typing import Any
 
-from kvseal.gate.screening import chat, common, messages, opening, responses, routes
+from kvseal.gate.screening import chat, common, messages, opening, responses, routes, sequences
 from kvseal.gate.screening.routes import Route, Routes
 from kvseal.gate.screening.rules import Hosts, Rules, each, keep, list_of, object_of, refuse
 
@@ -90,21 +91,32 @@ _EMBEDDINGS: Rules = {
     **keep("embed_dtype endianness dimensions"),
     "input": _input,
 }
+_SCORED = "query queries documents items text_1 text_2 data_1 data_2"
+_check_scores = partial(sequences.check_inputs, _SCORED)
 _SCORES: Rules = {
     **_POOLING,
     **keep("instruction max_tokens_per_query max_tokens_per_doc top_n return_documents"),
-    **each(_input, "query queries documents items text_1 text_2 data_1 data_2"),
+    **each(_input, _SCORED),
 }
 
 _SERVED = (
     Route("/v1/chat/completions", _CHAT, opening.of_chat, usage_on_request=True),
-    Route("/v1/completions", _COMPLETION, opening.of_completion, usage_on_request=True),
+    Route(
+        "/v1/completions",
+        _COMPLETION,
+        opening.of_completion,
+        usage_on_request=True,
+        check=sequences.check_completion,
+    ),
     Route(routes.RESPONSES, _RESPONSE, opening.of_response),
     Route("/v1/messages", _MESSAGES, opening.of_chat),
-    Route("/v1/embeddings", _EMBEDDINGS),
-    *(Route(path, _SCORES) for path in ("/score", "/v1/score")),
-    *(Route(path, _SCORES) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
-    Route("/v1/models", None),
+    Route("/v1/embeddings", _EMBEDDINGS, check=partial(sequences.check_inputs, "input")),
+    *(Route(path, _SCORES, check=_check_scores) for path in ("/score", "/v1/score")),
+    *(
+        Route(path, _SCORES, check=_check_scores)
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+    ),
+    Route(routes.MODELS, None),
     Route("/tokenize", _TOKENIZE),
     Route("/detokenize", {**chat.DETOKENIZE, **_EVERY_REQUEST}),
     Route("/v1/messages/count_tokens", _MESSAGES),

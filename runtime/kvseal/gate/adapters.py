@@ -1,0 +1,58 @@
+"""Who may list and use each LoRA adapter. To all others, it is a name that was never there."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from kvseal.core.encoding import unambiguous
+from kvseal.core.errors import ConfigError
+from kvseal.gate.refusal import Refusal
+
+EVERYONE = "*"
+FORM = 'a JSON object of adapters and their tenants, such as {"legal": ["acme"], "terse": ["*"]}'
+
+
+@dataclass(frozen=True)
+class AdapterTenants:
+    """An adapter that is not named here is nobody's."""
+
+    by_adapter: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    digest: str | None = None
+    """What a pod reports, so that the operator can tell which file is in force."""
+
+    @classmethod
+    def loads(cls, data: bytes) -> Self:
+        try:
+            document = json.loads(data, object_pairs_hook=unambiguous)
+        except (ValueError, RecursionError):
+            document = None
+        if not isinstance(document, dict) or not all(map(_is_names, document.values())):
+            raise ConfigError(f"it is not {FORM}")
+        by_adapter = {adapter: frozenset(tenants) for adapter, tenants in document.items()}
+        return cls(by_adapter, hashlib.sha256(data).hexdigest()[:16])
+
+    def allows(self, tenant: str, adapter: str) -> bool:
+        return not self.by_adapter.get(adapter, frozenset()).isdisjoint((tenant, EVERYONE))
+
+    def require(self, tenant: str, base: str, asked: Iterable[str]) -> None:
+        """The gate answers for every unknown name, so no reply or delay sets an adapter apart."""
+        if not all(name == base or self.allows(tenant, name) for name in asked):
+            message = "this model does not exist; GET /v1/models lists those that do"
+            raise Refusal(404, "model_not_found", message, param="model")
+
+    def listing(self, tenant: str, base: str, everyones: bytes) -> bytes:
+        """The engine's list of models, as one tenant may see it."""
+        document = json.loads(everyones)
+        document["data"] = [
+            # An adapter's folder is numbered, and so would tell how many others there are.
+            model if model["id"] == base else model | {"root": model["id"]}
+            for model in document["data"]
+            if model["id"] == base or self.allows(tenant, model["id"])
+        ]
+        return json.dumps(document).encode()
+
+
+def _is_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) and name for name in value)

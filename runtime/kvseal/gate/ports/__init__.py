@@ -1,0 +1,1 @@
+"""The gate's sockets. A `listener` accepts each `connection`, and a `pool` caps how many stay."""
