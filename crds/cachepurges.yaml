@@ -149,7 +149,7 @@ spec:
                   zeroedBefore:
                     additionalProperties:
                       type: integer
-                    description: Each pod's count of purged blocks when the purge started.
+                    description: Each pod's count of its target's purged blocks when the purge started.
                     type: object
                   ended:
                     default: false

@@ -131,9 +131,19 @@ spec:
                           - message: must be 64 lower-case hex digits, as `kvseal fingerprint` prints
                             rule: self.matches(r'^([0-9a-f]{64})$')
                           description: If set, an adapter whose weights measure otherwise stalls the rollout.
+                        tenants:
+                          items:
+                            maxLength: 512
+                            minLength: 1
+                            type: string
+                          maxItems: 1000
+                          type: array
+                          description: Who may list and use it; `["*"]` is everyone. It takes effect without
+                            a restart.
                       required:
                       - name
                       - uri
+                      - tenants
                       type: object
                     maxItems: 16
                     type: array
@@ -1121,6 +1131,20 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+              warnings:
+                description: 'What does not stop the resource, but may not do what you meant: an unknown
+                  tenant, say.'
+                items:
+                  properties:
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                type: array
               replicas:
                 default: 0
                 type: integer
@@ -1407,6 +1431,39 @@ spec:
                 items:
                   type: string
                 type: array
+              knownTenants:
+                description: Of the tenants that settings name, those that have had a key or sent a request.
+                items:
+                  type: string
+                type: array
+              identityVersion:
+                type: string
+                description: The version of the identity's Secret that the pods were last told to read.
+              adapters:
+                additionalProperties:
+                  items:
+                    properties:
+                      name:
+                        type: string
+                      uri:
+                        type: string
+                      commit:
+                        type: string
+                      weightsSha256:
+                        type: string
+                      tenants:
+                        items:
+                          type: string
+                        type: array
+                    required:
+                    - name
+                    - uri
+                    - weightsSha256
+                    - tenants
+                    type: object
+                  type: array
+                description: Who may use each adapter, for each revision that may have pods.
+                type: object
               tenantsSeen:
                 default: 0
                 description: The most tenants that any one pod has seen. Behind a gateway, 1 is a warning

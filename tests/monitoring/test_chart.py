@@ -3,11 +3,14 @@
 import json
 import subprocess
 
+import pytest
 import yaml
 
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.programs import program
 from tests.monitoring.test_rules import ALERTS
+
+pytestmark = pytest.mark.engine
 
 CHART = CHECKOUT / "charts" / "kvseal"
 
@@ -47,6 +50,7 @@ def test_the_monitors_scrape_what_the_plain_example_does():
         assert endpoint.get("honorLabels") == job.get("honor_labels")
         label = job["kubernetes_sd_configs"][0]["selectors"][0]["label"]
         assert all(f'"{word}"' in json.dumps(monitor["selector"]) for word in label.split("="))
+        assert "__param_token" in [step["targetLabel"] for step in endpoint["relabelings"]]
         # The Prometheus Operator adds `namespace` and `pod` by itself.
         own = [step for step in relabelled if step["target_label"] not in ("namespace", "pod")]
         assert [list(step.values()) for step in endpoint.get("relabelings", ())] == [

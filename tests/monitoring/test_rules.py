@@ -9,6 +9,8 @@ import yaml
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.programs import program
 
+pytestmark = pytest.mark.engine
+
 RULES = CHECKOUT / "charts" / "kvseal" / "monitoring" / "rules.yaml"
 ALERTS = {
     rule["alert"]: rule

@@ -10,6 +10,7 @@ from kvseal_operator.kubectl import main
 from tests.operator.space import manifest
 
 EXAMPLE = (CHECKOUT / "examples" / "chat.yaml").read_text()
+ADAPTER = {"name": "a", "uri": "pvc://models/a"}
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_nothing_to_validate_is_no_success(run):
         ({"engine": {"type": "vLLM"}}, False, False, False),
         ({"engine": {"type": "SGLang"}}, True, True, True),
         ({"engine": {"image": "localhost/stand-in:2"}}, True, True, True),
-        ({"model": {"adapters": [{"name": "a", "uri": "pvc://models/a"}]}}, True, True, True),
+        ({"model": {"adapters": [ADAPTER | {"tenants": ["*"]}]}}, True, True, True),
         ({"identity": {"apiKeys": {"secretName": "others"}}}, True, True, True),
         ({"region": "lon1"}, True, True, True),
         ({"cache": {"store": None}}, True, True, True),
@@ -113,6 +114,14 @@ def test_a_flag_is_harmless_only_for_its_own_engine(run, engine, flag, harmless_
     old, new = (manifest(engine={"type": engine, "args": args}) for args in ([], [flag]))
     (effect,) = json.loads(run("render", "new", "--from=old", "-o=json", old=old, new=new)[1])
     assert (effect["restartsPods"], effect["newRevision"]) == (True, engine != harmless_in)
+
+
+def test_an_adapter_must_have_tenants_but_the_manifest_that_it_replaces_need_not(run):
+    old, new = (manifest(model={"adapters": [a]}) for a in (ADAPTER, ADAPTER | {"tenants": ["b"]}))
+    code, said = run("validate", "old", old=old)
+    assert code == 1
+    assert "spec.model.adapters[0].tenants: required; add the tenants that may use" in said
+    assert run("render", "new", "--from=old", new=new) == (0, "chat: no pod restarts\n")
 
 
 def test_validate_warns_of_another_spelling_of_a_flag_that_this_engine_is_refused(run):

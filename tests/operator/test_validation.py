@@ -15,7 +15,7 @@ from tests.operator.space import manifest, merged
 
 JWT = {"issuer": "https://id.example.com", "audience": "chat"}
 HEADER = {"tenantHeader": "X-Team", "secretName": "gateway"}
-ADAPTER = {"name": "legal", "uri": "hf://acme/legal"}
+ADAPTER = {"name": "legal", "uri": "hf://acme/legal", "tenants": ["acme"]}
 
 
 def identity(**kind):
@@ -63,6 +63,8 @@ BAD = [
     (manifest(model={"uri": "hf://a/b\n"}), "spec.model.uri", "must be hf://"),
     (manifest(model={"weightsSha256": "ABC"}), "spec.model.weightsSha256", "64 lower-case"),
     (manifest(model={"adapters": [ADAPTER] * 2}), "spec.model.adapters", "the same name"),
+    (manifest(model={"adapters": [{"name": "a", "uri": "hf://a/b"}]}), "[0].tenants", "equired"),
+    (manifest(model={"adapters": [ADAPTER | {"tenants": [""]}]}), "[0].tenants[0]", "at least 1"),
     (manifest(engine={"type": "TGI"}), "spec.engine.type", "vLLM"),
     (manifest(engine={"image": "two words"}), "spec.engine.image", "must be an image"),
     (manifest(engine={"args": ["--scheduler-cls=x"]}), "engine.args", "--scheduler-cls is refused"),
@@ -137,30 +139,51 @@ def plugin(tmp_path, capsys):
     return refusal
 
 
-@pytest.mark.parametrize("found", GOOD)
-def test_both_accept_a_good_manifest(server, plugin, found):
-    assert (server(found), plugin(found)) == (None, None)
+def examples():
+    whole = [
+        yaml.safe_load(file.read_text())
+        for file in CHECKOUT.glob("examples/**/chat.yaml")
+        if "kind: SecureInferenceDeployment" in file.read_text() and "production" not in file.parts
+    ]
+    assert len(whole) >= 3
+    return whole
 
 
-@pytest.mark.parametrize(("found", "field", "cause"), BAD, ids=[bad[1] for bad in BAD])
-def test_both_refuse_a_bad_manifest_with_the_field_and_the_cause(
-    server, plugin, found, field, cause
-):
-    for refusal in (server(found), plugin(found)):
-        assert field in refusal
-        assert cause in refusal
-
-
-@pytest.mark.parametrize("kind", BY_NAME.values(), ids=BY_NAME)
-def test_both_name_each_setting_that_an_engine_is_refused_and_not_its_value(server, plugin, kind):
+def check_refused_settings(refusal_of, kind):
     cases = {flag: {"args": ["-q", f"{flag}=hunter2"]} for flag in kind.refused_flags}
     cases |= {name: {"env": [{"name": name, "value": "hunter2"}]} for name in kind.refused_env}
     reasons = {**kind.refused_flags, **kind.refused_env}
     for name, engine in cases.items():
-        found = manifest(engine={"type": kind.name, **engine})
-        for refusal in (server(found), plugin(found)):
-            assert f" {name} is refused: {reasons[name]}" in refusal
-            assert "hunter2" not in refusal
+        refusal = refusal_of(manifest(engine={"type": kind.name, **engine}))
+        assert f" {name} is refused: {reasons[name]}" in refusal
+        assert "hunter2" not in refusal
+
+
+def test_the_plugin_accepts_good_manifests_and_every_example(plugin):
+    assert list(filter(None, map(plugin, [*GOOD, *examples()]))) == []
+
+
+@pytest.mark.parametrize(("found", "field", "cause"), BAD, ids=[bad[1] for bad in BAD])
+def test_the_plugin_refuses_a_bad_manifest_with_the_field_and_the_cause(
+    plugin, found, field, cause
+):
+    refusal = plugin(found)
+    assert field in refusal
+    assert cause in refusal
+
+
+@pytest.mark.parametrize("kind", BY_NAME.values(), ids=BY_NAME)
+def test_the_plugin_names_each_setting_that_an_engine_is_refused_and_not_its_value(plugin, kind):
+    check_refused_settings(plugin, kind)
+
+
+def test_the_api_server_gives_the_same_verdicts(server):
+    assert list(filter(None, map(server, [*GOOD, *examples()]))) == []
+    for found, field, cause in BAD:
+        refusal = server(found) or ""
+        assert (field in refusal, cause in refusal) == (True, True), (field, refusal)
+    for kind in BY_NAME.values():
+        check_refused_settings(server, kind)
 
 
 @pytest.mark.parametrize("engine", BY_NAME)
@@ -169,18 +192,6 @@ def test_the_largest_engine_section_is_within_the_api_servers_budget(server, eng
     assert server(manifest(engine={"type": engine, "args": args, "env": env})) is None
     last = manifest(engine={"type": engine, "args": [*args[1:], "--port"], "env": env})
     assert "--port is refused" in server(last)
-
-
-def test_both_accept_every_example(server, plugin):
-    whole = [
-        file
-        for file in CHECKOUT.glob("examples/**/chat.yaml")
-        if "kind: SecureInferenceDeployment" in file.read_text() and "production" not in file.parts
-    ]
-    assert len(whole) >= 3
-    for file in whole:
-        found = yaml.safe_load(file.read_text())
-        assert (server(found), plugin(found)) == (None, None)
 
 
 def test_kubectl_apply_shows_the_refusal(cluster):

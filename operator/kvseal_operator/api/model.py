@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from kvseal.provenance.source import URI, URI_FORMS, Source
-from kvseal_operator.api.schema import UNIQUE_NAMES, Model, ObjectName, Sha256, matching
+from kvseal_operator.api.names import Object
+from kvseal_operator.api.schema import UNIQUE_NAMES, Model, ObjectName, Sha256, Text, matching
 
+EVERYONE = "*"
 Uri = Annotated[str, Field(max_length=512), matching(URI, f"must be {URI_FORMS}")]
 ServedName = Annotated[
     str,
@@ -16,12 +18,17 @@ ServedName = Annotated[
 
 
 class Adapter(Model):
+    # The API server requires `tenants`, but a resource that it stored without them must parse.
+    model_config = ConfigDict(json_schema_extra={"required": ["name", "uri", "tenants"]})
+
     name: ServedName
     """The name that clients ask for."""
     uri: Uri
     """Where the adapter is, in any form that a model's uri may take."""
     sha256: Sha256 | None = None
     """If set, an adapter whose weights measure otherwise stalls the rollout."""
+    tenants: Annotated[list[Text], Field(max_length=1000)] | None = None
+    """Who may list and use it; `["*"]` is everyone. It takes effect without a restart."""
 
 
 class ModelSpec(Model):
@@ -41,6 +48,19 @@ class ModelSpec(Model):
     """A Secret whose entries become the env of each download: HF_TOKEN, HF_ENDPOINT, AWS_*."""
     cache_claim_name: ObjectName | None = None
     """A volume claim that keeps downloads, so that pods need not repeat them."""
+
+    def measured(self) -> Object:
+        """The settings that a measurement depends on."""
+        ignored = {"adapters": {"__all__": {"tenants"}}}
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=ignored)
+
+    def missing_tenants(self) -> list[str]:
+        advice = f'add the tenants that may use this adapter, or ["{EVERYONE}"] for everyone'
+        return [
+            f"spec.model.adapters[{index}].tenants: required; {advice}"
+            for index, adapter in enumerate(self.adapters)
+            if adapter.tenants is None
+        ]
 
     @property
     def served_name(self) -> str:

@@ -74,7 +74,7 @@ class PurgeSpec(Model):
 class Drain(Report):
     started_at: AwareDatetime
     zeroed_before: dict[str, int] = Field(default_factory=dict)
-    """Each pod's count of purged blocks when the purge started."""
+    """Each pod's count of its target's purged blocks when the purge started."""
     ended: bool = False
     unconfirmed_pods: list[str] = Field(default_factory=list)
 

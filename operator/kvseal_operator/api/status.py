@@ -99,6 +99,15 @@ class Owed(Report):
     tenant: str | None = None
 
 
+class AdapterAccess(MeasuredAdapter):
+    tenants: list[str]
+
+
+class Notice(Report):
+    reason: str
+    message: str
+
+
 class CacheStatus(Report):
     enabled: bool = True
     """Whether the kill switch leaves caching on."""
@@ -129,6 +138,8 @@ class Status(Report):
     observed_generation: int = -1
     conditions: list[Condition] = Field(default_factory=list)
     """Ready, Reconciling and Stalled, as kstatus reads them."""
+    warnings: list[Notice] = Field(default_factory=list)
+    """What does not stop the resource, but may not do what you meant: an unknown tenant, say."""
     replicas: int = 0
     ready_replicas: int = 0
     """How many pods take requests."""
@@ -157,6 +168,12 @@ class Status(Report):
     """The policy, and whether the pods follow it."""
     tenants: list[str] = Field(default_factory=list)
     """The tenants that have API keys."""
+    known_tenants: list[str] = Field(default_factory=list)
+    """Of the tenants that settings name, those that have had a key or sent a request."""
+    identity_version: str | None = None
+    """The version of the identity's Secret that the pods were last told to read."""
+    adapters: dict[str, list[AdapterAccess]] = Field(default_factory=dict)
+    """Who may use each adapter, for each revision that may have pods."""
     tenants_seen: int = 0
     """The most tenants that any one pod has seen. Behind a gateway, 1 is a warning sign."""
     owed_purges: list[Owed] = Field(default_factory=list)

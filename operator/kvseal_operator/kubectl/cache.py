@@ -2,13 +2,19 @@
 
 import argparse
 import json
+import sys
+import time
 
 from kvseal.core.errors import KvsealError
 from kvseal_operator.api import names
-from kvseal_operator.kubectl.command import Commands, Target, change_flags, command, nonempty
+from kvseal_operator.api.spelling import suggestion
+from kvseal_operator.kubectl.command import Commands, Target, change_flags, command, nonempty, table
 from kvseal_operator.kubectl.requests import UNSEEN
-from kvseal_operator.kubectl.tenants import warn_if_unknown
+from kvseal_operator.kubectl.tenants import doubt_about
 from kvseal_operator.plan.switch import annotated_tenants, tenants_off, why_all_off
+
+# How long the operator gets to vouch for a name. It may be down.
+VOUCH_SECONDS = 10
 
 
 def add_commands(commands: Commands) -> None:
@@ -41,8 +47,6 @@ def _off(args: argparse.Namespace) -> None:
     from kvseal_operator.cluster import switch
 
     target = Target(args)
-    if args.tenant:
-        warn_if_unknown(target.read(), args.tenant)
     switch.retrying(lambda: _annotate(target, args.tenant, args.reason))
     switch.turn_off(target.api, target.namespace, target.name, args.tenant)
 
@@ -52,15 +56,36 @@ def _off(args: argparse.Namespace) -> None:
         return f"waiting for {', '.join(behind)}" if behind else None
 
     target.wait(progress)
+    if args.tenant:
+        _require_known(target, args.tenant)
     target.conclude(
         "every running pod has stopped caching and zeroed its blocks", "caching turned off"
     )
+
+
+def _require_known(target: Target, tenant: str) -> None:
+    """The switch is thrown first, whatever the name. Only then is a doubtful one an error."""
+    deadline = time.monotonic() + VOUCH_SECONDS
+    while doubt := doubt_about(sid := target.read(), tenant):
+        checked = sid.status.cache.confirmed and tenant in sid.status.cache.disabled_tenants
+        late = time.monotonic() > deadline
+        if checked or (late and sid.spec.identity.api_keys):
+            raise KvsealError(f"caching is off for that name, but {doubt}")
+        if late:
+            print("warning: the operator has not checked that name's spelling", file=sys.stderr)
+            return
+        time.sleep(0.2)
 
 
 def _on(args: argparse.Namespace) -> None:
     from kvseal_operator.cluster import switch
 
     target = Target(args)
+    sid = target.read()
+    off = {*tenants_off(sid), *sid.status.cache.disabled_tenants}
+    if args.tenant and args.tenant not in off and (doubt := doubt_about(sid, args.tenant)):
+        near = table([[suggestion(args.tenant, off)]])
+        raise KvsealError(f"caching is not off for that name{near or f', and {doubt}'}")
     switch.retrying(lambda: _annotate(target, args.tenant, None))
     sid = target.read()
     if why := why_all_off(sid) or tenants_off(sid).get(args.tenant):

@@ -71,9 +71,12 @@ def _check(name: str) -> list[Object]:
     return results
 
 
-def _deployments(name: str) -> dict[tuple[str, str], SecureInferenceDeployment]:
+def _deployments(
+    name: str, *, stored: bool = False
+) -> dict[tuple[str, str], SecureInferenceDeployment]:
     found = {}
-    for loaded in map(load, filter(is_ours, read_objects(name))):
+    for manifest in filter(is_ours, read_objects(name)):
+        loaded = load(manifest, stored=stored)
         if isinstance(loaded, list):
             raise ConfigError(f"{name}: {'; '.join(loaded)}")
         if isinstance(loaded, SecureInferenceDeployment):
@@ -96,7 +99,7 @@ def _render(args: argparse.Namespace) -> None:
         listed = {"apiVersion": "v1", "kind": "List", "items": items}
         show(args, lambda: listed, note + yaml.safe_dump_all(items, sort_keys=False))
         return
-    old = _deployments(args.old)
+    old = _deployments(args.old, stored=True)
     effects = {key[1]: effect(old.get(key), sid, installation) for key, sid in new.items()}
     text = "\n".join(f"{name}: {found.summary}" for name, found in effects.items())
     show(args, lambda: [{"name": name, **found.dump()} for name, found in effects.items()], text)

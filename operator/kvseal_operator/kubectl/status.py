@@ -49,6 +49,7 @@ def _details(sid: SecureInferenceDeployment) -> list[tuple[str, object]]:
         ("State", ": ".join(state_of(sid))),
         ("Endpoint", status.endpoint),
     ]
+    rows += [("Warning", warning.message) for warning in status.warnings]
     if revision := status.revision:
         rows += [
             ("Revision", revision.id),
@@ -60,9 +61,14 @@ def _details(sid: SecureInferenceDeployment) -> list[tuple[str, object]]:
             ("Image", revision.image_digest),
             ("Region", revision.region),
         ]
+        rows += [
+            (f"Adapter {one.name}", f"for {', '.join(one.tenants) or 'nobody'}")
+            for one in status.adapters.get(revision.id, ())
+        ]
     why, purge = why_all_off(sid), status.last_purge
     rows += [
         ("Cache", f"off: {why}" if why else "on"),
+        ("Blocked", ", ".join(cache.blocked_tenants)),
         ("Cache off for", ", ".join(cache.disabled_tenants)),
         ("Unconfirmed pods", ", ".join(cache.unconfirmed_pods)),
         ("Outdated pods", ", ".join(status.outdated_pods)),

@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import difflib
 import re
 import sys
 
@@ -13,6 +12,7 @@ from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.kubectl.command import Commands, Target, cluster_flags, command, show, table
 from kvseal_operator.kubectl.files import read_text
 from kvseal_operator.manifests.mounted import KEYRING_FILE, keys_name
+from kvseal_operator.plan.tenants import known_tenants, named_tenants, why_unknown
 
 
 def add_commands(commands: Commands) -> None:
@@ -23,14 +23,17 @@ def add_commands(commands: Commands) -> None:
     cluster_flags(parser)
 
 
+def doubt_about(sid: SecureInferenceDeployment, tenant: str) -> str | None:
+    """Why the name may be misspelt, in words that are safe for a terminal."""
+    if tenant in known_tenants(sid.status):
+        return None
+    return table([[why_unknown(sid, sid.status, tenant)]])
+
+
 def warn_if_unknown(sid: SecureInferenceDeployment, tenant: str) -> None:
-    """Only API keys list every tenant. A removed one may still have state, so this only warns."""
-    known = [*sid.status.tenants, *sid.spec.tenants]
-    if sid.spec.identity.api_keys and tenant not in known:
-        guess = "".join(
-            f"; did you mean {name}?" for name in difflib.get_close_matches(tenant, known, 1)
-        )
-        print(f"warning: {sid.metadata.name} has no tenant of that name{guess}", file=sys.stderr)
+    """A removed tenant may still have state, so this only warns."""
+    if doubt := doubt_about(sid, tenant):
+        print(f"warning: {doubt}", file=sys.stderr)
 
 
 def keyring_of(target: Target) -> Keyring:
@@ -45,8 +48,8 @@ def _tenants(args: argparse.Namespace) -> None:
     ring = keyring_of(target)
     listed = map(str.strip, read_text(args.names).splitlines()) if args.names else ()
     known = {
-        *sid.status.tenants,
-        *sid.spec.tenants,
+        *known_tenants(sid.status),
+        *named_tenants(sid),
         *sid.status.cache.disabled_tenants,
         *listed,
     } - {""}
@@ -60,6 +63,8 @@ def _tenants(args: argparse.Namespace) -> None:
                 "Labels from before an emergency rotation cannot be traced"
             )
         name = by_label.get(wanted, wanted)
+        if args.wanted and sid.spec.identity.api_keys:
+            warn_if_unknown(sid, name)
         rows.append((name, tenant_label(ring, name)))
     data = [{"tenant": name, "label": label} for name, label in rows]
     show(args, lambda: data, table([("TENANT", "LABEL"), *rows]))

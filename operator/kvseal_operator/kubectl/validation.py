@@ -1,8 +1,7 @@
 """Judging a manifest as the API server would, without one."""
 
-import difflib
 import re
-from collections.abc import Iterable
+from functools import cache
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -12,6 +11,7 @@ from kvseal_operator.api.crds import SERVICE_NAME, SERVICE_NAME_RULE, crds, sche
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.schema import field_path
+from kvseal_operator.api.spelling import suggestion
 
 KINDS: dict[str, type[SecureInferenceDeployment | CachePurge]] = {
     "SecureInferenceDeployment": SecureInferenceDeployment,
@@ -28,15 +28,17 @@ def is_ours(found: Object) -> bool:
     return found["kind"] in KINDS or str(found.get("apiVersion")).startswith(f"{names.GROUP}/")
 
 
-def load(found: Object) -> SecureInferenceDeployment | CachePurge | list[str]:
-    """The resource, or each thing that is wrong with it."""
+def load(
+    found: Object, *, stored: bool = False
+) -> SecureInferenceDeployment | CachePurge | list[str]:
+    """The resource, or each thing that is wrong with it. A `stored` one may predate a rule."""
     if not (model := KINDS.get(found["kind"])):
-        return [f"kind: unknown{_guess(found['kind'], KINDS)}"]
+        return [f"kind: unknown{suggestion(found['kind'], KINDS)}"]
     metadata = found["metadata"] if isinstance(found.get("metadata"), dict) else {}
     if "generateName" in metadata:
         metadata = {"name": f"{metadata['generateName']}x"} | metadata
     wrong = [
-        f"metadata.{key}: unknown field{_guess(key, METADATA)}"
+        f"metadata.{key}: unknown field{suggestion(key, METADATA)}"
         for key in metadata
         if key not in METADATA
     ]
@@ -51,11 +53,16 @@ def load(found: Object) -> SecureInferenceDeployment | CachePurge | list[str]:
     try:
         resource = model.model_validate(given, by_name=False)
     except ValidationError as error:
-        schema = next(
-            schema_of(crd) for crd in crds() if crd["spec"]["names"]["kind"] == found["kind"]
-        )
+        schema = _schema(found["kind"])
         return wrong + list(dict.fromkeys(_explain(problem, schema) for problem in error.errors()))
+    if isinstance(resource, SecureInferenceDeployment) and not stored:
+        wrong += resource.spec.model.missing_tenants()
     return wrong or resource
+
+
+@cache
+def _schema(kind: str) -> Object:
+    return next(schema_of(crd) for crd in crds() if crd["spec"]["names"]["kind"] == kind)
 
 
 def _explain(problem: ErrorDetails, schema: Object) -> str:
@@ -65,7 +72,7 @@ def _explain(problem: ErrorDetails, schema: Object) -> str:
             return f"{field_path(problem['loc'][:depth])}: must be {form}"
         fields = schema.get("properties", {})
         if problem["type"] == "extra_forbidden" and depth == len(problem["loc"]) - 1:
-            return f"{field_path(problem['loc'])}: unknown field{_guess(str(step), fields)}"
+            return f"{field_path(problem['loc'])}: unknown field{suggestion(str(step), fields)}"
         schema = fields.get(step) or schema.get("items") or schema.get("additionalProperties", {})
     advice = (
         "; put it in quotes"
@@ -73,9 +80,3 @@ def _explain(problem: ErrorDetails, schema: Object) -> str:
         else ""
     )
     return f"{field_path(problem['loc'])}: {problem['msg']}{advice}"
-
-
-def _guess(word: str, known: Iterable[str]) -> str:
-    by_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_case, 1)
-    return f"; did you mean {by_case[close[0]]}?" if close else ""

@@ -38,7 +38,7 @@ def measure_job(
     # Whatever could change the answer, or mend a failure, names another Job.
     spec, known = sid.spec, sid.status.revision
     inputs: list[object] = [
-        spec.model.chosen(),
+        spec.model.measured(),
         spec.engine.image,
         spec.pod_template.chosen(),
         spec.region,

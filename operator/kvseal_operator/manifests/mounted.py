@@ -1,7 +1,8 @@
-"""What a pod mounts, and follows without a restart: the keyring, the policy and the identity."""
+"""What a pod mounts, and follows without a restart: the keyring, the policy and its files."""
 
 import base64
 import json
+from collections.abc import Iterable
 
 from kvseal.core.keyring import Keyring
 from kvseal.core.policy import Policy
@@ -9,6 +10,7 @@ from kvseal_operator.api import names
 from kvseal_operator.api.identity import Identity
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
+from kvseal_operator.api.status import AdapterAccess
 from kvseal_operator.manifests.common import Installation, child
 
 KEYRING_FILE = "keyring.json"
@@ -34,14 +36,23 @@ def key_secret(sid: SecureInferenceDeployment, ring: Keyring, rotation: str) -> 
 def policy_map(
     sid: SecureInferenceDeployment,
     policy: Policy,
-    identities: dict[str, str],
+    files: dict[str, str],
     installation: Installation,
 ) -> Object:
     """One object, so that new identity settings and their new generation arrive together."""
-    data = {POLICY_FILE: policy.dumps().decode(), **identities}
+    data = {POLICY_FILE: policy.dumps().decode(), **files}
     if installation.ca_bundle:
         data[CA_FILE] = installation.ca_bundle
     return child(sid, "v1", "ConfigMap", policy_name(sid.metadata.name)) | {"data": data}
+
+
+def adapters_file(revision: str) -> str:
+    """One for each revision, since in the next one a name may stand for another's adapter."""
+    return f"adapters-{revision}.json"
+
+
+def adapter_tenants(adapters: Iterable[AdapterAccess]) -> str:
+    return json.dumps({adapter.name: adapter.tenants for adapter in adapters}, sort_keys=True)
 
 
 def identity_file(identity: Identity) -> str:

@@ -16,6 +16,7 @@ from kvseal_operator.manifests.containers import POLICY, container, env, mount, 
 HTTP_PORT = 8000
 ADMIN_PORT = 8001
 REPLICA_PORT = 8002
+ADAPTER_TENANTS = "--adapter-tenants"
 RUNTIME = "/kvseal/runtime"
 SOCKET = "/kvseal/socket/engine.sock"
 # A Service goes on sending to a pod for a moment after the pod is told to stop.
@@ -24,6 +25,11 @@ UNROUTE_SECONDS = 3
 
 def by_digest(image: str, digest: str) -> str:
     return f"{image.partition('@')[0]}@{digest}"
+
+
+def restricts_adapters(pod: Object) -> bool:
+    """Whether the gate of a pod, or of a template, follows who may use each adapter."""
+    return any(ADAPTER_TENANTS in c.get("command", ()) for c in pod["spec"].get("containers", ()))
 
 
 def pod_template(
@@ -161,6 +167,8 @@ def _gate(
         *(["--tls", "/kvseal/tls"] if gate.tls_secret_name else []),
         *(f"--media-host={host}" for host in gate.media_hosts),
     ]
+    if revision.adapters:
+        command += [ADAPTER_TENANTS, f"{POLICY}/{mounted.adapters_file(revision.id)}"]
     address = {"name": "KVSEAL_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     settings = containers.outbound_env(installation) | ({admin_token.ENV: token} if token else {})
     return container(

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from kvseal.core.keyring import Keyring
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
+from kvseal_operator.plan.adapters import has_adapters
 from kvseal_operator.plan.keys import PATIENCE
 from kvseal_operator.plan.observed import PodReport, containers, created, name_of
 from kvseal_operator.plan.plan import Plan
@@ -21,7 +22,8 @@ def confirm(plan: Plan, ring: Keyring) -> None:
     unconfirmed = []
     for pod in plan.observed.running_pods:
         report = plan.observed.reports.get(name_of(pod))
-        if report and not _has_files(report, ring, cache.policy):
+        follows = report and report.policy == cache.policy and has_adapters(plan, pod, report)
+        if report and not (follows and _has_keys(report, ring)):
             _nudge(
                 plan,
                 pod,
@@ -30,7 +32,7 @@ def confirm(plan: Plan, ring: Keyring) -> None:
             )
         elif not report and (ring.next or not cache.confirmed) and created(pod) < changed:
             _nudge(plan, pod, changed, staging=bool(ring.next))
-        if report and report.policy != cache.policy:
+        if report and not follows:
             unconfirmed.append(name_of(pod))
         elif not cache.confirmed and not has_policy(pod, report, cache.policy):
             # A pod that was made after the change mounted it, whether or not it answers yet.
@@ -61,13 +63,23 @@ def has_policy(pod: Object, report: PodReport | None, policy: str | None) -> boo
     return report.engine.policy == policy and not report.engine.stale_cached
 
 
-def has_drained(plan: Plan, pod: Object, ring: Keyring) -> bool:
-    """Whether nothing of an older generation or keyring is left in a pod, cached or in flight."""
+def has_drained(plan: Plan, pod: Object, ring: Keyring, tenant_label: str | None) -> bool:
+    """Whether a pod has nothing older of one tenant's, or of anyone's, cached or in flight."""
     report = plan.observed.reports.get(name_of(pod))
     if not (report and has_policy(pod, report, plan.status.cache.policy)):
         return False
-    in_flight = report.stale_requests or (report.engine and report.engine.stale_held)
+    counts = [(report.stale_requests, report.stale_requests_by_tenant)]
+    if engine := report.engine:
+        counts.append((engine.stale_held, engine.stale_held_by_tenant))
+    in_flight = any(_may_be_its(*count, tenant_label) for count in counts)
     return report.current_key in ring.keys and not in_flight
+
+
+def _may_be_its(total: int, by_tenant: dict[str, int], tenant_label: str | None) -> bool:
+    """Work that no label accounts for, as under a replaced keyring, may be any tenant's."""
+    if tenant_label is None:
+        return total > 0
+    return bool(by_tenant.get(tenant_label)) or total > sum(by_tenant.values())
 
 
 def _are_draining(plan: Plan, pods: list[str]) -> bool:
@@ -80,9 +92,8 @@ def _are_draining(plan: Plan, pods: list[str]) -> bool:
     return all(end and plan.now < datetime.fromisoformat(end) for end in ends)
 
 
-def _has_files(report: PodReport, ring: Keyring, policy: str | None) -> bool:
-    loaded = (report.current_key, set(report.keys), report.policy)
-    return loaded == (ring.current.id, set(ring.keys), policy)
+def _has_keys(report: PodReport, ring: Keyring) -> bool:
+    return (report.current_key, set(report.keys)) == (ring.current.id, set(ring.keys))
 
 
 def _nudge(plan: Plan, pod: Object, changed: datetime, *, staging: bool) -> None:

@@ -11,6 +11,7 @@ from kvseal_operator.plan.conditions import conditions
 from kvseal_operator.plan.confirmation import confirm
 from kvseal_operator.plan.deletion import plan_deletion
 from kvseal_operator.plan.faults import report_faults
+from kvseal_operator.plan.key_files import check_key_files
 from kvseal_operator.plan.keys import plan_keys, stored_ring
 from kvseal_operator.plan.observed import Name, Observed, name_of
 from kvseal_operator.plan.plan import Obstacle, Plan
@@ -64,16 +65,22 @@ def decide(
 def conclude(plan: Plan) -> Plan:
     before, generation = plan.sid.status.conditions, plan.sid.metadata.generation
     worst = max(plan.obstacles, key=lambda obstacle: obstacle.stalled, default=None)
-    state = worst or Obstacle(
-        "Serving", f"{plan.status.ready_replicas} of {plan.status.replicas} pods serve"
-    )
+    state = worst or _serving(plan)
     if state.stalled and not any(
         (c.type, c.status, c.reason) == ("Stalled", "True", state.reason) for c in before
     ):
         plan.warn(state.reason, state.message)
     now_hold = conditions(before, generation, plan.now, state, ready=not worst)
-    plan.report(observed_generation=generation, conditions=now_hold)
+    plan.report(observed_generation=generation, conditions=now_hold, warnings=plan.notices)
     return plan
+
+
+def _serving(plan: Plan) -> Obstacle:
+    """A warning takes the place of the reason, so that `kubectl get` shows it."""
+    count = f"{plan.status.ready_replicas} of {plan.status.replicas} pods serve"
+    if first := next(iter(plan.notices), None):
+        return Obstacle(first.reason, f"{count}; {first.message}")
+    return Obstacle("Serving", count)
 
 
 def _serve(plan: Plan, spare: Keyring) -> None:
@@ -81,8 +88,9 @@ def _serve(plan: Plan, spare: Keyring) -> None:
     report_faults(plan)
     ring = plan_keys(plan, spare)
     purges.advance_purges(plan, ring)
-    plan_policy(plan, ring)
     plan_revision(plan, ring)
+    plan_policy(plan, ring)
+    check_key_files(plan)
     plan_rollout(plan)
     if ring:
         confirm(plan, ring)

@@ -2,6 +2,7 @@
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.policy import Policy
+from kvseal_operator.api.status import Status
 from kvseal_operator.manifests.mounted import POLICY_FILE, policy_name
 from kvseal_operator.plan.observed import Observed
 from kvseal_operator.plan.plan import Plan
@@ -19,10 +20,10 @@ def mounted_policy(observed: Observed) -> Policy | None:
         return None
 
 
-def generation_of(plan: Plan, tenant: str | None = None) -> int:
+def generation_of(status: Status, tenant: str | None = None) -> int:
     """One counter serves everyone, so a tenant's generation is the greater of two numbers."""
-    own = plan.status.cache.tenant_generations.get(tenant, 0) if tenant else 0
-    return max(plan.status.generation, own)
+    own = status.cache.tenant_generations.get(tenant, 0) if tenant else 0
+    return max(status.generation, own)
 
 
 def next_generation(plan: Plan) -> int:

@@ -18,18 +18,24 @@ class EngineReport(Report):
     policy: str
     stale_cached: int
     stale_held: int
+    stale_held_by_tenant: dict[str, int] = Field(default_factory=dict)
     blocks_purged: int
+    blocks_purged_by_tenant: dict[str, int] | None = None
     changed_files: list[str] = Field(default_factory=list)
 
 
 class PodReport(Report):
-    """What a pod's gate says of itself and its engine."""
+    """What a pod's gate says of itself and its engine. It names tenants by their labels."""
 
     current_key: str
     keys: list[str]
     policy: str
+    adapters: str | None = None
+    """A digest of the file that says who may use each adapter."""
     stale_requests: int
+    stale_requests_by_tenant: dict[str, int] = Field(default_factory=dict)
     tenants_seen: int
+    policy_tenants_seen: list[str] = Field(default_factory=list)
     engine: EngineReport | None = None
     fault: str | None = None
     """Why the engine has taken itself out of service."""

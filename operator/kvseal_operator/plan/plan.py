@@ -7,7 +7,7 @@ from typing import Any, Literal
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, PurgeStatus, SecureInferenceDeployment
-from kvseal_operator.api.status import Owed, Retired, Revision, Status
+from kvseal_operator.api.status import Notice, Owed, Retired, Revision, Status
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan.observed import Observed
 
@@ -53,6 +53,7 @@ class Plan:
     purge_updates: list[PurgeUpdate] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list, repr=False)
     wake: datetime | None = None
     release: bool = False
     """The resource is being deleted, and nothing need hold it back any longer."""
@@ -60,6 +61,11 @@ class Plan:
     @property
     def sid(self) -> SecureInferenceDeployment:
         return self.observed.sid
+
+    @property
+    def live_revisions(self) -> list[Revision]:
+        stable = self.status.stable
+        return [found for found in (self.status.revision, stable and stable.revision) if found]
 
     def report(self, **status: Any) -> None:
         self.status = self.status.but(**status)
@@ -69,6 +75,10 @@ class Plan:
 
     def warn(self, reason: str, message: str, **facts: object) -> None:
         self.records.append(Record(reason, message, facts, "Warning"))
+
+    def notice(self, reason: str, message: str) -> None:
+        """Add to `status.warnings`. It goes into no Event or log, so it may name a tenant."""
+        self.notices.append(Notice(reason=reason, message=message))
 
     def wait(self, reason: str, message: str) -> None:
         self.obstacles.append(Obstacle(reason, message))

@@ -9,6 +9,7 @@ from kvseal_operator.api import names
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.spec import Tenant
 from kvseal_operator.manifests.mounted import identity_file, identity_flags, policy_map
+from kvseal_operator.plan.adapters import follow_adapters
 from kvseal_operator.plan.generations import (
     generation_of,
     mounted_files,
@@ -18,6 +19,7 @@ from kvseal_operator.plan.generations import (
 from kvseal_operator.plan.observed import name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.switch import tenants_off, why_all_off
+from kvseal_operator.plan.tenants import check_names, named_tenants
 
 # Past this many tenants leaving at once, one purge of everything is quicker.
 MANY_TENANTS = 10
@@ -27,9 +29,10 @@ def plan_policy(plan: Plan, ring: Keyring | None) -> Policy:
     """It follows the spec even while a rollout is stalled: the switch must always work."""
     _follow_switch(plan, ring)
     _follow_tenants(plan)
-    identities = _follow_identity(plan)
+    files = _follow_identity(plan) | follow_adapters(plan)
+    check_names(plan, ring)
     policy = _policy(plan)
-    plan.children.append(policy_map(plan.sid, policy, identities, plan.installation))
+    plan.children.append(policy_map(plan.sid, policy, files, plan.installation))
     cache = plan.status.cache
     if policy.digest != cache.policy:
         plan.report(cache=cache.but(policy=policy.digest, changed_at=plan.now, confirmed=False))
@@ -48,7 +51,9 @@ def _label(ring: Keyring | None, tenant: str) -> str:
 def _policy(plan: Plan) -> Policy:
     spec, cache = plan.sid.spec, plan.status.cache
     tenants = {}
-    for name in {*spec.tenants, *cache.disabled_tenants, *cache.tenant_generations}:
+    # With no list of keys, only the gates can vouch for a name, and only for one in the policy.
+    doubted = () if spec.identity.api_keys else named_tenants(plan.sid)
+    for name in {*spec.tenants, *cache.disabled_tenants, *cache.tenant_generations, *doubted}:
         own = spec.tenants.get(name, Tenant())
         tenants[name] = TenantPolicy(
             blocked=own.blocked,
@@ -76,12 +81,12 @@ def _follow_switch(plan: Plan, ring: Keyring | None) -> None:
     # If its generation is behind, a new one is on its way to the pods already.
     mounted = mounted_policy(plan.observed) or Policy()
     all_was_off = not was.enabled or (
-        not mounted.enabled and mounted.generation >= generation_of(plan)
+        not mounted.enabled and mounted.generation >= generation_of(plan.status)
     )
     was_off = set(was.disabled_tenants) | {
         name
         for name, own in mounted.tenants.items()
-        if not own.cache and mounted.for_tenant(name).generation >= generation_of(plan, name)
+        if not own.cache and mounted.for_tenant(name).generation >= generation_of(plan.status, name)
     }
     if why and was.enabled:
         plan.warn("CacheOff", f"caching is off: {why}", why=why)
@@ -104,20 +109,24 @@ def _follow_switch(plan: Plan, ring: Keyring | None) -> None:
 def _follow_tenants(plan: Plan) -> None:
     spec, status = plan.sid.spec, plan.status
     keyed: list[str] = []
-    if keys := spec.identity.api_keys:
-        secret = plan.observed.named.get(("Secret", keys.secret_name))
+    secret = plan.observed.named.get(("Secret", spec.identity.secret_name or ""))
+    if spec.identity.api_keys:
         keyed = sorted(secret.get("data", {})) if secret else status.tenants
     blocked = sorted(name for name, own in spec.tenants.items() if own.blocked)
     gone = (set(status.tenants) - set(keyed)) | (set(blocked) - set(status.cache.blocked_tenants))
-    if status.revision and len(gone) > MANY_TENANTS:
+    served = plan.sid.status.revision
+    if served and len(gone) > MANY_TENANTS:
         plan.owe_purge(f"{len(gone)} tenants were removed or blocked")
-    elif status.revision:
+    elif served:
         for name in sorted(gone):
             plan.owe_purge("the tenant was removed or blocked", name)
-    if keyed != status.tenants:
-        # Or a new tenant's key would wait for the kubelets' next round, about a minute away.
+    version = secret["metadata"].get("resourceVersion") if secret else status.identity_version
+    if keyed != status.tenants or version != status.identity_version:
+        # Or a new or revoked key would wait for the kubelets' next round, about a minute away.
         plan.nudges += map(name_of, plan.observed.running_pods)
-    plan.report(tenants=keyed, cache=status.cache.but(blocked_tenants=blocked))
+    plan.report(
+        tenants=keyed, identity_version=version, cache=status.cache.but(blocked_tenants=blocked)
+    )
 
 
 def _follow_identity(plan: Plan) -> dict[str, str]:

@@ -56,7 +56,6 @@ def effect(
 
 def _plan(sid: SecureInferenceDeployment, status: Status, installation: Installation) -> Plan:
     plan = Plan(Observed(sid), installation, datetime.fromtimestamp(0, UTC), status)
-    plan_policy(plan, None)
     model, digest = sid.spec.model, DIGEST.search(sid.spec.engine.image)
     # A pin that the old manifest lacked is taken to agree with what is running.
     known = status.revision
@@ -73,5 +72,6 @@ def _plan(sid: SecureInferenceDeployment, status: Status, installation: Installa
         adopt(
             plan, measurement(plan, hashes, digest[1] if digest else f"sha256:{UNMEASURED}", None)
         )
+    plan_policy(plan, None)
     plan_rollout(plan)
     return plan

@@ -16,10 +16,12 @@ from kvseal_operator.plan.confirmation import POLL, has_drained
 from kvseal_operator.plan.generations import generation_of, next_generation, raise_generation
 from kvseal_operator.plan.jobs import Failed, Reported, run_job
 from kvseal_operator.plan.keys import PATIENCE
+from kvseal_operator.plan.observed import label as label_of
 from kvseal_operator.plan.observed import name_of
 from kvseal_operator.plan.plan import Obstacle, Plan, PurgeUpdate, Record
 from kvseal_operator.plan.references import store_now
 from kvseal_operator.plan.rollout import may_run
+from kvseal_operator.plan.tenants import known_tenants
 
 ATTEMPT = timedelta(minutes=15)
 RETRY = timedelta(seconds=10)
@@ -77,19 +79,19 @@ class Purging:
         self._ring = ring
         self._status = purge.status
         tenant = purge.spec.tenant
-        # A key proves a name. One in `spec.tenants` was typed too, and may be as misspelt.
-        self._known = tenant in plan.status.tenants
+        # A key or a request proves a name. One in `spec.tenants` may be as misspelt.
+        self._known = tenant in known_tenants(plan.status)
         self._label = tenant_label(ring, tenant) if ring and tenant else None
 
-    def advance(self, *, may_start: bool) -> PurgeUpdate:
-        state = self._wait_for_pods(may_start) or self._delete()
+    def advance(self) -> PurgeUpdate:
+        state = self._wait_for_pods() or self._delete()
         return update(
             self._purge, self._status, state, self._plan.now, self._label, known=self._known
         )
 
-    def _wait_for_pods(self, may_start: bool) -> Ended | Obstacle | None:
+    def _wait_for_pods(self) -> Ended | Obstacle | None:
         plan, revision = self._plan, self._purge.spec.revision
-        live = [found.id for found in _live_revisions(plan)]
+        live = [found.id for found in plan.live_revisions]
         if self._purge.spec.tenant and not self._label:
             return Obstacle("Waiting", "there is no keyring yet, to find the tenant's label with")
         if self._status.drain and self._status.drain.ended:
@@ -98,7 +100,7 @@ class Purging:
             waiting = may_run(plan.observed, revision)
             return Obstacle("Draining", "waiting for the last pod to go") if waiting else None
         if not self._status.drain:
-            return self._start() if may_start else Obstacle("Waiting", "another purge is draining")
+            return self._start()
         return self._drain(self._status.drain)
 
     def _start(self) -> Obstacle:
@@ -111,24 +113,26 @@ class Purging:
         )
         if revoked and plan.now < (self._purge.metadata.creation_timestamp or plan.now) + PATIENCE:
             return Obstacle("Waiting", "waiting for the pods to have the new keyring")
-        counts = {
-            pod: report.engine.blocks_purged for pod, report in reports.items() if report.engine
-        }
         # It is raised only once it is on record here, so that a retry does not raise another.
         self._status = self._status.but(
             generation=next_generation(plan),
-            drain=Drain(started_at=plan.now, zeroed_before=counts),
+            drain=Drain(started_at=plan.now, zeroed_before=self._zeroed()),
         )
         return Obstacle("Draining", "raising the generation")
 
     def _drain(self, drain: Drain) -> Obstacle:
         plan, ring, tenant = self._plan, self._ring, self._purge.spec.tenant
         plan.wake_at(plan.now + POLL)
-        if generation_of(plan, tenant) < (self._status.generation or 0):
-            raise_generation(plan, tenant, to=self._status.generation)
+        wanted = self._status.generation or 0
+        if generation_of(plan.status, tenant) < wanted:
+            raise_generation(plan, tenant, to=wanted)
+        # By the stored status: what this or another purge has just raised is in no policy yet.
+        if generation_of(plan.sid.status, tenant) < wanted:
             return Obstacle("Draining", "raising the generation")
-        pods = plan.observed.running_pods
-        behind = [name_of(pod) for pod in pods if not (ring and has_drained(plan, pod, ring))]
+        pods = self._pods()
+        behind = [
+            name_of(pod) for pod in pods if not (ring and has_drained(plan, pod, ring, self._label))
+        ]
         if (
             behind
             and plan.now < drain.started_at + span(plan.sid.spec.rollout.drain_timeout) + PATIENCE
@@ -136,10 +140,12 @@ class Purging:
             return Obstacle(
                 "Draining", f"waiting for {', '.join(behind[:10])} to finish older work"
             )
+        before = drain.zeroed_before
+        # A count that has fallen was started again from nothing.
         zeroed = [
-            max(0, report.engine.blocks_purged - drain.zeroed_before[pod])
-            for pod, report in plan.observed.reports.items()
-            if report.engine and pod in drain.zeroed_before
+            count - before[pod] if count >= before[pod] else count
+            for pod, count in self._zeroed().items()
+            if pod in before
         ]
         self._status = self._status.but(
             drain=drain.but(ended=True, unconfirmed_pods=behind, zeroed_before={}),
@@ -148,6 +154,24 @@ class Purging:
         )
         plan.wake_at(plan.now)
         return Obstacle("Deleting", "the pods have drained")
+
+    def _pods(self) -> list[Object]:
+        """Those that may hold its target's state."""
+        revision, pods = self._purge.spec.revision, self._plan.observed.running_pods
+        return [p for p in pods if not revision or label_of(p, names.REVISION) in (revision, None)]
+
+    def _zeroed(self) -> dict[str, int]:
+        """How many of its target's blocks each pod's engine has purged since it started."""
+        counts = {}
+        for pod in map(name_of, self._pods()):
+            if not ((report := self._plan.observed.reports.get(pod)) and report.engine):
+                continue
+            apart = report.engine.blocks_purged_by_tenant
+            if self._label and apart is not None:
+                counts[pod] = apart.get(self._label, 0)
+            else:
+                counts[pod] = report.engine.blocks_purged
+        return counts
 
     def _delete(self) -> Ended | Obstacle:
         states = [self._delete_from(store) for store in self._stores()]
@@ -159,7 +183,7 @@ class Purging:
 
     def _stores(self) -> list[StoreRef]:
         """During a move or a canary, a tenant's state may lie in more than one."""
-        known: list[Revision | Retired] = [*_live_revisions(self._plan), *self._plan.status.retired]
+        known: list[Revision | Retired] = [*self._plan.live_revisions, *self._plan.status.retired]
         chosen = [found for found in known if found.id == self._purge.spec.revision] or known
         return list(dict.fromkeys(found.store for found in chosen if found.store))
 
@@ -202,12 +226,6 @@ class Purging:
             )
         if status.entries_deleted or status.blocks_zeroed:
             return Ended("Verified", f"{done}; nothing older is left")
-        advice = (
-            "; check the name's spelling" if self._purge.spec.tenant and not self._known else ""
-        )
+        unknown = self._purge.spec.tenant and not self._known
+        advice = ", and no such tenant is known; check the name's spelling" if unknown else ""
         return Ended("NothingMatched", f"nothing was cached that matches{advice}")
-
-
-def _live_revisions(plan: Plan) -> list[Revision]:
-    stable = plan.status.stable
-    return [found for found in (plan.status.revision, stable and stable.revision) if found]

@@ -15,14 +15,8 @@ HISTORY = 10
 
 def advance_purges(plan: Plan, ring: Keyring | None) -> None:
     open_ = [purge for purge in plan.observed.purges if not purge.status.outcome]
-    # One drains at a time, so that the blocks which pods zero are counted for the right one.
-    busy = any(purge.status.drain and not purge.status.drain.ended for purge in open_)
-    for purge in sorted(
-        open_, key=lambda purge: (purge.metadata.creation_timestamp, purge.metadata.name)
-    ):
-        moved = Purging(plan, purge, ring).advance(may_start=not busy)
-        busy = busy or bool(moved.status.drain and not moved.status.drain.ended)
-        plan.purge_updates.append(moved)
+    open_.sort(key=lambda purge: (purge.metadata.creation_timestamp, purge.metadata.name))
+    plan.purge_updates += [Purging(plan, purge, ring).advance() for purge in open_]
 
 
 def create_purges(plan: Plan) -> None:

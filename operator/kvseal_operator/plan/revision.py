@@ -18,6 +18,8 @@ def plan_revision(plan: Plan, ring: Keyring | None) -> None:
     """Until a spec is known to be good, the revision before it stays, and keeps serving."""
     if refused := plan.sid.spec.engine.refusal():
         plan.stall("SettingRefused", f"spec.engine: {refused}")
+    elif missing := plan.sid.spec.model.missing_tenants():
+        plan.stall("AdapterTenantsMissing", "; ".join(missing))
     elif all_present(plan) and (measured := measure(plan)) and ring:
         adopt(plan, measured, ring)
 
