@@ -1,7 +1,8 @@
-"""`kubectl kvseal report` on a live resource."""
+"""`kubectl kvseal report`: on a real cluster, and then on a simulated one."""
 
 import base64
 import json
+import tempfile
 from html.parser import HTMLParser
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from devcluster.client import CommandFailed
 from devcluster.setup.cache import CHECKOUT
 from kvseal.core.boundary import tenant_label
+from kvseal_operator.main import JsonLines
 from tests.operator.space import KEYS, SID, until
 
 MARKUP = '<script>alert(1)</script><img src="http://127.0.0.1:9/x">'
@@ -34,7 +36,7 @@ def chat(module_space):
     """A resource with a past."""
     space = module_space
     space.put_secret("store", {"url": "redis://default:hunter2@kv-store.default:6379"})
-    space.deploy(cache={"store": {"url": None, "secretName": "store"}})
+    space.deploy(**space.pins(), cache={"store": {"url": None, "secretName": "store"}})
     space.plugin("rotate", "chat", "--wait", "--reason", MARKUP)
     assert space.caches("zephyr")
     space.plugin("purge", "chat", "--tenant=zephyr", "--reason=their business", "--wait")
@@ -45,7 +47,9 @@ def chat(module_space):
 
 
 def report(space, *flags):
-    return json.loads(space.plugin("report", "chat", "-o=json", *flags))
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        space.plugin("report", "chat", f"--to={file.name}", *flags)
+        return json.load(file)
 
 
 def gaps(made):
@@ -81,6 +85,7 @@ def test_a_whole_report_holds_the_evidence_as_text_and_no_secret(chat, tmp_path)
 def test_one_tenants_report_says_nothing_of_another(chat):
     made = report(chat, "--tenant=acme")
     assert made["store"]["entries"] == 2
+    assert [counts["pod"] for counts in made["rejects"]] == ["1"]
     assert len(made["history"]["rotations"]) == 1
     for theirs in (tenant_label(chat.ring(), "zephyr"), "their business", "their incident"):
         assert theirs not in json.dumps(made)
@@ -96,6 +101,87 @@ def test_what_a_reader_may_not_see_shows_as_missing(chat):
     assert made["provenance"]
 
 
+def test_an_engines_fault_stalls_the_resource_and_leads_the_report(chat):
+    chat.ask(prompt="!fail")
+    chat.poke()
+    (pod,) = (pod["metadata"]["name"] for pod in chat.pods())
+    assert f"pod {pod} is out of service: a planted" in chat.reaches("Stalled", "IsolationFault")
+    until(lambda: not chat.status["readyReplicas"])
+    assert "out of service: a planted" in report(chat, "--no-scan")["findings"][0]
+    own = report(chat, "--no-scan", "--tenant=acme")
+    assert "out of service" in own["findings"][0]
+    assert "planted" not in json.dumps(own)
+
+
+@pytest.fixture
+def saved_log(tmp_path, caplog):
+    """Saves the simulated operator's log so far, and returns the flag that names it."""
+
+    def save():
+        (tmp_path / "log").write_text("\n".join(map(JsonLines().format, caplog.records)))
+        return f"--audit-log={tmp_path / 'log'}"
+
+    return save
+
+
+def test_a_tenants_report_holds_nothing_of_other_tenants_or_of_the_platform(
+    simulated, saved_log, tmp_path
+):
+    site, adapters = simulated, {"ours": ["acme"], "public": ["*"], "their-adapter": ["zephyr"]}
+    site.put_secret("vault-key", {"key": "k" * 32})
+    listed = [{"name": n, "uri": "pvc://models/green", "tenants": t} for n, t in adapters.items()]
+    listed[-1]["uri"] = "pvc://models/blue"
+    site.apply(model={"adapters": listed}, keys={"secretName": "vault-key"})
+    site.until(site.node.serving)
+    site.edit(tenants={"zephyr": {"scope": "Session"}})
+    site.run(3)
+    site.edit(cache={"ttl": "7m"})
+    site.plugin("rotate", "chat", "--reason=their key leaked", "--wait")
+    site.plugin("cache", "off", "chat", "--tenant=zephyr", "--reason=their incident")
+    site.run(3)
+    site.purge("their-ticket", all=True)
+    site.ended_purge(all=True)
+    site.purge("named-after-them", tenant="acme")
+    site.ended_purge(tenant="acme")
+    probe = json.loads(PROBE.read_text()) | {"model": "their-adapter", "url": "http://inner.test"}
+    (tmp_path / "probe").write_text(json.dumps(probe))
+
+    def both_formats(*flags):
+        files = (tmp_path / "report.html", tmp_path / "report.json")
+        given = (saved_log(), "--no-scan", f"--probe={tmp_path / 'probe'}", *flags)
+        site.plugin("report", "chat", *given, *(f"--to={file}" for file in files))
+        html, text = (file.read_text() for file in files)
+        plot = base64.b64decode(Page(html).sources[0].partition(",")[2]).decode()
+        return html + plot + text, json.loads(text)
+
+    status = site.status
+    private = [
+        *("their-adapter", status["revision"]["adapters"][-1]["weightsSha256"]),
+        *(tenant_label(site.ring(), "zephyr"), "their incident", "their key", "their-ticket"),
+        *("named-after-them", "kv-store", "pvc://", "localhost/", "vault-key", "inner.test"),
+        *(site.pods()[0]["metadata"]["name"], status["cache"]["policy"], "--no-scan"),
+    ]
+    whole, _ = both_formats()
+    assert [word for word in private if word not in whole] == []
+    own, made = both_formats("--tenant=acme")
+    assert [word for word in private if word in own] == []
+
+    (revision,) = made["provenance"]
+    assert [adapter["name"] for adapter in revision["adapters"]] == ["ours", "public"]
+    assert revision["weightsSha256"] == status["revision"]["weightsSha256"]
+    history = made["history"]
+    assert [event["details"]["ttl"] for event in history["other"]] == [600, 420]
+    assert ["entriesDeleted" in purge["details"] for purge in history["purges"]] == [False, True]
+    assert (len(history["rotations"]), history["switches"]) == (1, [])
+
+
+@pytest.mark.parametrize(("tenant", "doubted"), [("acme", False), ("Acme", True)])
+def test_an_empty_report_for_a_misspelt_tenant_says_so(simulated, tenant, doubted):
+    simulated.deploy()
+    findings = report(simulated, f"--tenant={tenant}", "--no-scan")["findings"]
+    assert ["misspelt" in finding for finding in findings] == [True] * doubted
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -106,25 +192,16 @@ def test_what_a_reader_may_not_see_shows_as_missing(chat):
         (["--to=report.pdf"], "must end in"),
     ],
 )
-def test_bad_input_is_refused_with_its_cause(chat, flags, cause):
+def test_bad_input_is_refused_with_its_cause(simulated, flags, cause):
     with pytest.raises(CommandFailed, match=cause):
-        chat.plugin("report", "chat", *flags)
+        simulated.plugin("report", "chat", *flags)
 
 
-def test_an_engines_fault_stalls_the_resource_and_leads_the_report(chat):
-    chat.ask(prompt="!fail")
-    chat.poke()
-    (pod,) = (pod["metadata"]["name"] for pod in chat.pods())
-    assert f"pod {pod} is out of service: a planted" in chat.reaches("Stalled", "IsolationFault")
-    until(lambda: not chat.status["readyReplicas"])
-    assert "out of service" in report(chat, "--no-scan")["findings"][0]
-
-
-def test_a_deleted_resource_is_reported_on_from_saved_lines(chat, tmp_path):
-    chat.delete(SID)
-    until(lambda: not chat.get(SID))
-    (tmp_path / "log").write_text(chat.operator_log())
-    made = report(chat, "--audit-log", tmp_path / "log", "--since=2020-01-01")
+def test_a_deleted_resource_is_reported_on_from_saved_lines(simulated, saved_log):
+    simulated.deploy()
+    simulated.delete(SID)
+    simulated.until(lambda: not simulated.get(SID))
+    made = report(simulated, saved_log(), "--since=2020-01-01")
     assert made["history"]["purges"][-1]["details"]["reason"] == "the resource was deleted"
     assert gaps(made)["store"] == "the resource no longer exists"
     assert "holds nothing from before" in gaps(made)["history"]

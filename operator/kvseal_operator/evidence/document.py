@@ -15,6 +15,8 @@ Section = Literal["provenance", "keys", "lifetimes", "pods", "history", "rejects
 class Gap(Report):
     section: Section
     why: str
+    plain: bool = Field(default=False, exclude=True)
+    """Whether `why` is known to quote nothing of the platform's, so that a tenant may read it."""
 
 
 class Period(Report):
@@ -23,6 +25,27 @@ class Period(Report):
 
     def holds(self, moment: datetime) -> bool:
         return (self.since or moment) <= moment and (not self.until or moment < self.until)
+
+
+class Adapter(Report):
+    name: str
+    weights_sha256: str
+
+
+class Provenance(Report):
+    """A revision as a tenant may see it: what runs, and not where it is kept."""
+
+    id: str
+    model: str
+    commit: str | None
+    weights_sha256: str
+    tokenizer_sha256: str
+    adapters: list[Adapter]
+    engine: str
+    image_digest: str
+    region: str
+    zone: str | None
+    measured_at: AwareDatetime
 
 
 class Keys(Report):
@@ -40,9 +63,9 @@ class Lifetimes(Report):
     scope: str
     scrub: str
     batching: str
-    generation: int
+    generation: int | None
     caching: bool
-    policy: str
+    policy: str | None
 
 
 class Pod(Report):
@@ -102,7 +125,7 @@ class Evidence(Report):
     findings: list[str] = Field(default_factory=list)
     missing: list[Gap] = Field(default_factory=list)
 
-    provenance: list[Revision] | None = None
+    provenance: list[Revision] | list[Provenance] | None = None
     keys: Keys | None = None
     lifetimes: Lifetimes | None = None
     pods: list[Pod] | None = None
@@ -111,5 +134,5 @@ class Evidence(Report):
     store: StoreScan | None = None
     probe: Result | None = None
 
-    def lacks(self, section: Section, why: str) -> None:
-        self.missing.append(Gap(section=section, why=why))
+    def lacks(self, section: Section, why: str, *, plain: bool = False) -> None:
+        self.missing.append(Gap(section=section, why=why, plain=plain))

@@ -56,9 +56,11 @@ def gather(
         _gather_live(evidence, api, sid, tenant, scan_seconds)
     else:
         for section in LIVE:
-            evidence.lacks(section, "the resource no longer exists")
+            evidence.lacks(section, "the resource no longer exists", plain=True)
     if not evidence.probe:
-        evidence.lacks("probe", "none was given; save `kvseal probe --json`, and pass --probe")
+        evidence.lacks(
+            "probe", "none was given; save `kvseal probe --json`, and pass --probe", plain=True
+        )
     evidence.findings = list(findings(evidence))
 
 
@@ -75,6 +77,10 @@ def _gather_live(
     add_settings(evidence, sid, policy, tenant)
     with _or_missing(evidence, "pods", "rejects"):
         add_pods(evidence, api)
+    if sid.status.revision and not sid.status.revision.store:
+        why = "this resource has no store, so its state is in engine memory alone"
+        evidence.lacks("store", why, plain=True)
+        return
     with _or_missing(evidence, "store"):
         if not scan_seconds:
             raise KvsealError("the scan was turned off with --no-scan")

@@ -31,11 +31,11 @@ def add_history(
     events = sorted([*log.events, *filter(None, unlogged)], key=lambda event: event.time)
     events = [event for event in events if evidence.period.holds(event.time)]
     for gap in _gaps(evidence, log, sid):
-        evidence.lacks("history", gap)
+        evidence.lacks("history", gap, plain=True)
     if label := evidence.tenant_label:
         if any(event.event == "KeysReplaced" for event in log.events):
             why = "the keyring was replaced, so this tenant's earlier events bear another label"
-            evidence.lacks("history", why)
+            evidence.lacks("history", why, plain=True)
         events = [_for_one(e, label) for e in events if e.details.get("tenant", label) == label]
     if log.starts or events:
         kinds = {name: kind for kind, names in KINDS.items() for name in names}

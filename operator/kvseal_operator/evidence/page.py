@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from kvseal.probe import svg
 from kvseal.probe.summary import REASONS, sensitivity
+from kvseal_operator.api.status import Revision
 from kvseal_operator.evidence.document import Event, Evidence, Section
 
 NOTHING_FROM_OUTSIDE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -62,15 +63,16 @@ def _summary(body: Element, evidence: Evidence) -> None:
 def _provenance(section: Element, evidence: Evidence) -> None:
     for revision in evidence.provenance or ():
         adapters = {f"Adapter {one.name}": one.weights_sha256 for one in revision.adapters}
+        whole = revision if isinstance(revision, Revision) else None
         facts = {
             "Revision": revision.id,
-            "Model": f"{revision.model}, from {revision.uri}",
+            "Model": f"{revision.model}, from {whole.uri}" if whole else revision.model,
             "Commit": revision.commit,
             "Weights SHA-256": revision.weights_sha256,
             "Tokenizer SHA-256": revision.tokenizer_sha256,
             **adapters,
             "Engine": revision.engine,
-            "Engine image": revision.image,
+            "Engine image": whole and whole.image,
             "Image digest": revision.image_digest,
             "Region": revision.region,
             "Zone": revision.zone,

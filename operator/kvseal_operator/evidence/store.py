@@ -22,10 +22,8 @@ PROXY_SETTINGS = ("HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
 
 def add_scan(evidence: Evidence, api: Api, sid: SecureInferenceDeployment, patience: int) -> None:
     revision, template, policy = sid.status.revision, sid.status.pod_template, evidence.lifetimes
-    if not (revision and template and policy):
+    if not (revision and revision.store and template and policy):
         raise KvsealError("there is no revision, or no policy to hold its entries against")
-    if not revision.store:
-        raise KvsealError("this resource has no store, so its state is in engine memory alone")
     installation = _installation(json.loads(template.text))
     wanted = scan_job(sid, revision.store, evidence.tenant_label, policy.ttl_seconds, installation)
     wanted["spec"]["activeDeadlineSeconds"] = patience

@@ -21,7 +21,7 @@ def add_commands(commands: Commands) -> None:
     add("--since", metavar="TIME", type=_moment, help="where the history starts, as in 2026-07-01")
     add("--until", metavar="TIME", type=_moment, help="the first moment that it leaves out")
     add("--audit-log", metavar="FILE", nargs="+", action="extend", help="the operator's saved log")
-    add("--tenant", type=command.nonempty, help="leave out all that is about other tenants")
+    add("--tenant", type=command.nonempty, help="make a report to hand to this tenant")
     add("--probe", metavar="FILE", help="what `kvseal probe --json` printed")
     add("--no-scan", action="store_true", help="run no Job to scan the store")
     add("--timeout", type=command.duration, default="5m", help="for the scan (default: 5m)")
@@ -54,6 +54,7 @@ def _report(args: argparse.Namespace) -> None:
     from kvseal_operator.evidence.document import Evidence, Period
     from kvseal_operator.evidence.gather import gather, read_operators
     from kvseal_operator.evidence.page import page
+    from kvseal_operator.evidence.tenant import for_tenant
 
     _check(args)
     result, target = probe.load(args.probe) if args.probe else None, Target(args)
@@ -78,7 +79,8 @@ def _report(args: argparse.Namespace) -> None:
     patience = None if args.no_scan else args.timeout
     gather(evidence, target.api, sid, log, tenant=args.tenant, scan_seconds=patience)
 
-    texts = {".html": page(evidence), ".json": evidence.model_dump_json(by_alias=True, indent=2)}
+    shown = for_tenant(evidence, sid, args.tenant) if sid and args.tenant else evidence
+    texts = {".html": page(shown), ".json": shown.model_dump_json(by_alias=True, indent=2)}
     for path in args.to:
         try:
             path.write_text(texts[path.suffix], encoding="utf-8")
@@ -86,6 +88,7 @@ def _report(args: argparse.Namespace) -> None:
             raise ConfigError(f"--to {path}: {error.strerror}") from None
     if args.output or not args.to:
         sys.stdout.buffer.write(texts[".json" if args.output else ".html"].encode())
+    # These are for whoever ran the command, so they are whole even with --tenant.
     notes = [*evidence.findings, *(f"Missing ({g.section}): {g.why}." for g in evidence.missing)]
     for note in notes:
         print(command.table([[note]]), file=sys.stderr)
