@@ -9,6 +9,7 @@ from pathlib import Path
 from devcluster.node.images import Image
 from devcluster.setup import engine, sglang
 from devcluster.setup.cache import CHECKOUT, Part, uv
+from devcluster.setup.makers import MAKERS
 from devcluster.setup.models import MODELS
 from devcluster.setup.programs import program
 
@@ -46,13 +47,13 @@ DEPENDENCIES = Part(
 )
 
 
-def _inspect_models(folder: Path) -> None:
+def _inspect_models(folder: Path, **more: str) -> None:
     (folder / "modelinfos").mkdir()
     script = (
         "from vllm import ModelRegistry\n"
         f"for name in {ARCHITECTURES}: ModelRegistry.models[name].inspect_model_cls()"
     )
-    env = {"HOME": str(folder), "VLLM_CACHE_ROOT": str(folder)} | engine.ENGINE_ENV
+    env = {"HOME": str(folder), "VLLM_CACHE_ROOT": str(folder)} | engine.ENGINE_ENV | more
     python = engine.engine_prefix() / "bin" / "python"
     subprocess.run([python, "-c", script], env=env, check=True, stdout=subprocess.DEVNULL)
 
@@ -64,6 +65,13 @@ MODEL_INFOS = Part(
     download_mb=0,
     recipe=f"{engine.chosen_engine() or engine.ENGINE.digest} {ARCHITECTURES}",
     build=_inspect_models,
+)
+MAKERS_MODEL_INFOS = Part(
+    name="makers-modelinfos",
+    summary="the same notes, by the makers' vLLM",
+    download_mb=0,
+    recipe=f"{MODEL_INFOS.recipe} {MAKERS.digest}",
+    build=lambda folder: _inspect_models(folder, PYTHONPATH=str(MAKERS.ensure())),
 )
 
 

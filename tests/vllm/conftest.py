@@ -8,6 +8,9 @@ from tests.vllm.pod import launcher, serving
 # Its worker is then not a process apart, as on a single GPU.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
+# test_inside.py runs those, in the engine's Python.
+collect_ignore = ["inside"]
+
 
 @pytest.fixture(scope="package")
 def flavour():

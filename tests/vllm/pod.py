@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from devcluster.images import MODEL_INFOS
 from devcluster.setup.engine import ENGINE_ENV, engine_prefix
 from devcluster.setup.models import model_folder
 from tests.conformance.flavour import install_inspector
@@ -36,12 +38,11 @@ def bare_env(home):
     return {name: os.environ[name] for name in inherited} | {"HOME": str(home)}
 
 
-def engine_env(home, **more):
-    # Threads that spin while they wait make the engine crawl when the cores are shared.
-    calm = {"OMP_WAIT_POLICY": "PASSIVE"}
+def engine_env(home, model_infos=MODEL_INFOS, **more):
+    notes = Path(home, ".cache", "vllm", "modelinfos")
+    shutil.copytree(model_infos.ensure() / notes.name, notes, dirs_exist_ok=True)
     # Or the first request for log probabilities waits half a minute for a compiler.
-    calm["TORCHDYNAMO_DISABLE"] = "1"
-    return bare_env(home) | ENGINE_ENV | calm | more
+    return bare_env(home) | ENGINE_ENV | {"TORCHDYNAMO_DISABLE": "1"} | more
 
 
 def inspectable(folder, socket_path, runtime=None):

@@ -1,24 +1,23 @@
-"""Runs the tests of `inside` against the vLLM that serves here, and against the makers' latest."""
+"""Runs the tests of `inside` against the makers' latest vLLM, and against the one that serves."""
+
+from pathlib import Path
 
 import pytest
 
+from devcluster.images import MAKERS_MODEL_INFOS
 from devcluster.setup.makers import makers_package
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from tests.conformance import inside
 from tests.vllm.pod import engine_env, python
 
-TESTS = inside.tests_in(__file__)
-BUILDS = [pytest.param(b, marks=pytest.mark.xdist_group(f"vllm-{b}")) for b in ("cpu", "makers")]
+pytestmark = pytest.mark.engine
 
 
-@pytest.fixture(scope="module", params=BUILDS)
-def failures(request, runtime, store, home, tmp_path_factory):
-    path = [runtime, *([makers_package()] if request.param == "makers" else [])]
-    env = engine_env(home, MODEL=str(model_folder()), KVSEAL_STORE_URL=f"{store.url}?timeout=60")
-    return inside.run(python(), __package__, TESTS, env, path, tmp_path_factory)
-
-
-@pytest.mark.parametrize("name", TESTS)
-def test_inside_vllm(failures, name):
-    if name in failures:
-        pytest.fail(failures[name], pytrace=False)
+@pytest.mark.parametrize("build", ["makers", pytest.param("cpu", marks=pytest.mark.wide)])
+def test_inside_vllm(build, runtime, store, tmp_path):
+    path, more = [runtime], {}
+    if build == "makers":
+        path, more = [runtime, makers_package()], {"model_infos": MAKERS_MODEL_INFOS}
+    env = engine_env(tmp_path, **more)
+    env |= {"MODEL": str(tiny_model()), "KVSEAL_STORE_URL": f"{store.url}?timeout=60"}
+    inside.run(python(), Path(__file__).with_name("inside"), env, path, tmp_path)

@@ -1,8 +1,9 @@
-"""Salts, and the owner checks. A fault stays, so these come after the tests that want none."""
+"""Salts, and the owner checks."""
 
 import contextlib
 from unittest import mock
 
+import pytest
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from kvseal.engines.admission import BAD_SALT
@@ -106,6 +107,7 @@ def misled(core, when, plant, slot=None):
     return theirs, core.prompts["reader"]
 
 
+@pytest.mark.faults
 def test_anothers_slot_stops_that_request_alone_wherever_it_turns_up(core):
     for where, (when, plant) in PLANTS.items():
         theirs, own = misled(core, when, plant)
@@ -119,12 +121,14 @@ def test_anothers_slot_stops_that_request_alone_wherever_it_turns_up(core):
     assert core.tick()["fault"].startswith("violation")
 
 
+@pytest.mark.faults
 def test_a_slot_that_is_free_or_outside_the_pool_stops_the_request_too(core):
     for slot in (0, -1, len(core.kv[0]) - 1, 1 << 30):
         misled(core, "prepare_for_decode", in_row(12), slot)
         assert core.endings["reader"] == STOPPED, slot
 
 
+@pytest.mark.faults
 def test_a_chunk_that_reached_the_tree_before_its_check_was_read_is_taken_out(core):
     core.run("victim", theirs := tokens(9), "victim")
     for column in (0, 4, 5):
@@ -136,6 +140,7 @@ def test_a_chunk_that_reached_the_tree_before_its_check_was_read_is_taken_out(co
         assert core.run(f"again {column}", own) == 0
 
 
+@pytest.mark.faults
 def test_a_stock_core_reads_anothers_slot_and_writes_to_it(stock):
     # It would go on to find that its own books are wrong.
     with mock.patch.object(type(stock.scheduler.invariant_checker), "run"):
@@ -147,6 +152,7 @@ def test_a_stock_core_reads_anothers_slot_and_writes_to_it(stock):
     assert RIGHT in stock.read["victim again"]
 
 
+@pytest.mark.faults
 def test_a_step_that_goes_round_per_boundary_fails_its_strays(core):
     core.follow(batching="PerBoundary")
     with mock.patch.object(Batching, "decode", lambda _, running, update: update(running)):

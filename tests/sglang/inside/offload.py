@@ -4,6 +4,8 @@ import contextlib
 import threading
 from unittest import mock
 
+import pytest
+
 from kvseal.store import metrics
 from tests.sglang.inside.checks import PLANTS, misled
 from tests.sglang.inside.core import tokens
@@ -77,6 +79,7 @@ def test_under_per_boundary_a_slow_lookup_holds_no_other_tenant_up(stored):
         assert list(stored.endings) == ["other"]
 
 
+@pytest.mark.faults
 def test_nothing_is_saved_after_a_violation(stored):
     misled(stored, *PLANTS["a column of its own"])
     stored.follow(scrub="Immediate")

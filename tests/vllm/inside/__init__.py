@@ -1,4 +1,5 @@
 """Tests that need vLLM's own classes, and so run in the engine's Python. No model is loaded.
 
-That Python has no pytest. test_inside.py runs them all in one process, and reports each.
+../test_inside.py runs pytest there, on every file of this folder. A test that takes the fixture
+`asynchronous` runs with each of vLLM's two schedulers.
 """

@@ -28,7 +28,6 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvseal import Keyring
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.vllm import connector, launcher, worker
@@ -44,12 +43,6 @@ PARSER = make_arg_parser(FlexibleArgumentParser())
 kv_cache_utils.init_none_hash(sha256)
 # On a busy machine, one pass of the garbage collector outlasts these, and a hit becomes a miss.
 planner.LOOKUP_SECONDS = mover.STALL_SECONDS = 60
-
-
-def reset_files():
-    Keyring.generate().save(ENV["KVSEAL_KEYRING"])
-    mounts.set_policy(ENV)
-    use_store(False)
 
 
 def use_store(store):
