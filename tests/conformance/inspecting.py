@@ -8,12 +8,16 @@ from pathlib import Path
 
 import torch
 
+SLOW_STEP_SECONDS = 0.25
+
 
 class Inspection:
     """Its methods can be called through a Unix socket. Each layer has blocks first."""
 
     def __init__(self, layers, path):
         self.layers, self.path, self.steps, self.residue = layers, path, [], {}
+        self._full_speed = threading.Event()
+        self._full_speed.set()
         inspector = self
 
         class Handler(socketserver.StreamRequestHandler):
@@ -36,6 +40,16 @@ class Inspection:
 
     def note_residue(self, request_id, blocks):
         self.residue.setdefault(request_id, sum(bool(self.content(block)) for block in blocks))
+
+    def note_step(self, request_ids):
+        self.steps.append(request_ids)
+        self._full_speed.wait(SLOW_STEP_SECONDS)
+
+    def slow_down(self):
+        self._full_speed.clear()
+
+    def speed_up(self):
+        self._full_speed.set()
 
     def note_at_stop(self):
         Path(f"{self.path}.at-stop").write_text(json.dumps(self.pool()))

@@ -1,7 +1,7 @@
 """What several tests do to an engine."""
 
+import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.processes import eventually
 from tests.vllm.pod import BLOCK, salt_of, set_policy, signed, tokens
@@ -42,16 +42,22 @@ def counted(engine, name, env, tenant):
     return engine.metric(name, tier="store", tenant=salt_of(env, tenant).tenant_label)
 
 
+@contextlib.contextmanager
+def in_flight(engine, prompt, salt, name=None):
+    """A stream that runs all the while, and must then end well."""
+    with contextlib.ExitStack() as stack:
+        with engine.slowly():
+            stream = stack.enter_context(engine.generating(prompt, salt, 3 * BLOCK, name))
+            yield
+        assert b'"finish_reason":"length"' in stream.read()
+
+
 def steps_of_two_tenants(engine, env, batching):
     """The requests in each step, while each tenant has one."""
     apply(engine, env, batching=batching)
     engine.inspect("take_steps")
-
-    def ask(name):
-        return engine.complete(tokens(3), signed(env, name), max_tokens=12, name=name)
-
-    with ThreadPoolExecutor() as threads:
-        assert [len(one.output) for one in threads.map(ask, ["acme", "zephyr"])] == [12, 12]
+    with in_flight(engine, tokens(3), signed(env, "acme"), name="acme"):
+        engine.complete(tokens(3), signed(env, "zephyr"), max_tokens=3, name="zephyr")
     return engine.inspect("take_steps")
 
 
@@ -63,11 +69,10 @@ def see_a_stale_block_id_stopped(engine, env, tenant):
     prompt, _ = cache(engine, salt)
     (block,) = theirs
     engine.inspect("plant", "reader", block)
-    with engine.generating(tokens(3), signed(env, "bystander"), max_tokens=24) as bystander:
+    with in_flight(engine, tokens(3), signed(env, "bystander")):
         body = {"prompt": prompt, "cache_salt": salt}
         status, text = engine.request("/v1/completions", body, name="reader")
         assert (status, "choices" in text) == (500, False)
-        assert b'"finish_reason":"length"' in bystander.read()
 
     eventually(lambda: not engine.healthy())
     assert engine.status()["fault"].startswith("violation: the worker's check stopped a request")

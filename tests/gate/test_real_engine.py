@@ -1,4 +1,7 @@
-"""The official clients, through `kvseal serve`, against vLLM and a real model."""
+"""The official clients, through `kvseal serve`, against vLLM.
+
+tests/vllm/test_stock.py has the controls: what a stock vLLM gives one tenant of another's.
+"""
 
 import json
 import re
@@ -10,19 +13,19 @@ import pytest
 from kvseal.gate.screening.engines import ROUTES
 from tests.gate import engines
 from tests.gate.classifying import unclassified
-from tests.gate.clients import *  # noqa: F403
 from tests.gate.clients import (
-    APIS,
     LONG,
+    OfficialClients,
     engine_client,
     sigterm_lets_a_stream_finish_and_leaves_nothing_behind,
 )
-from tests.gate.engines import BLOCK, MODEL, secret
+from tests.gate.engines import MODEL
 from tests.gate.rig import COMPLETIONS, MESSAGES, RESPONSES
 from tests.gate.streaming import read_events
 from tests.support.processes import eventually
 
 pytestmark = [
+    pytest.mark.engine,
     pytest.mark.xdist_group("gate-engines"),
     # OpenAI's client says so of /v1/completions.
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
@@ -30,30 +33,14 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def both():
-    """They start side by side. Not in tmp_path: a socket's path must be short."""
-    with (
-        tempfile.TemporaryDirectory() as home,
-        engines.stock(Path(home)) as stock,
-        engines.serving(Path(home)) as served,
-    ):
-        yield served.wait(), stock
+def served():
+    """Not in tmp_path: a socket's path must be short."""
+    with tempfile.TemporaryDirectory() as home, engines.serving(Path(home)) as served:
+        yield served
 
 
-@pytest.fixture(scope="module")
-def served(both):
-    return both[0]
-
-
-@APIS
-def test_a_stock_engine_gives_one_tenant_anothers_hit(both, cached):
-    text, stock = secret(), both[1]
-    assert [cached(stock(tenant), text) for tenant in ("tenant-a", "tenant-b")] == [0, BLOCK]
-
-
-def test_a_stock_engine_gives_one_tenant_anothers_stored_response(both):
-    first = both[1]("tenant-a").openai.responses.create(input="hi", max_output_tokens=1)
-    assert both[1]("tenant-b").openai.responses.retrieve(first.id).output == first.output
+class TestOfficialClients(OfficialClients):
+    pass
 
 
 def test_every_route_and_field_of_the_running_engine_is_classified(served):
@@ -79,10 +66,11 @@ def test_a_disconnect_aborts_the_request_in_the_engine(served):
 
     before = engines_own("generation_tokens_total")
     body = LONG | {"max_tokens": 1000}
-    read_events(served.send(body, path=COMPLETIONS, key=served.key("tenant-a")), 2)
-    eventually(lambda: engines_own("num_requests_running") == 0, timeout=300)
+    with served.slowly():
+        read_events(served.send(body, path=COMPLETIONS, key=served.key("tenant-a")), 2)
+        eventually(lambda: engines_own("num_requests_running") == 0, timeout=120)
     assert 0 < engines_own("generation_tokens_total") - before < 1000
 
 
-def test_sigterm_lets_a_stream_finish_and_then_leaves_nothing_behind(served, a):
-    sigterm_lets_a_stream_finish_and_leaves_nothing_behind(served, a, tokens=80)
+def test_sigterm_lets_a_stream_finish_and_then_leaves_nothing_behind(served):
+    sigterm_lets_a_stream_finish_and_leaves_nothing_behind(served)

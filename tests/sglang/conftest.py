@@ -1,6 +1,22 @@
 import pytest
 
-from tests.conformance.fixtures import *  # noqa: F403
+from tests.conformance.fixtures import (  # noqa: F401
+    engine,
+    env,
+    first,
+    home,
+    one_at_a_time,
+    pytest_collection_modifyitems,
+    pytest_configure,
+    pytest_itemcollected,
+    runtime,
+    salt,
+    second,
+    sockets,
+    stock,
+    store,
+    tenant,
+)
 from tests.sglang.pod import SGLANG
 
 # test_inside.py runs those, in the engine's Python.

@@ -58,7 +58,7 @@ class Inspector(Inspection):
         return sum(bool(pool.get_data_page(slot).any()) for slot in slots)
 
     def step(self, batch, *args, **kwargs):
-        self.steps.append([request.rid for request in batch.reqs])
+        self.note_step([request.rid for request in batch.reqs])
         if batch.forward_mode.is_extend():
             for request, slots in zip(
                 batch.reqs, batch.out_cache_loc.split(batch.extend_lens), strict=True

@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from devcluster.setup.sglang import (
     CPU_ARGS,
     SGLANG_ENV,
@@ -14,7 +14,7 @@ from devcluster.setup.sglang import (
     few_models_env,
     sglang_prefix,
 )
-from tests.conformance.flavour import Flavour, install_inspector
+from tests.conformance.flavour import Flavour, install_plugins
 from tests.support.processes import eventually, free_port, running
 from tests.vllm import pod
 from tests.vllm.pod import BLOCK, NAME
@@ -39,12 +39,13 @@ def engine_env(home, **more):
 
 
 def inspectable(folder, socket_path, runtime=None):
-    file = Path(__file__).with_name("inspector.py")
-    return install_inspector(file, "sglang.srt.plugins", folder, socket_path, runtime)
+    return install_plugins(
+        Path(__file__).parent, "sglang.srt.plugins", folder, socket_path, runtime
+    )
 
 
 def launcher(socket_path, *args, model=None, adapters=()):
-    own = ["--model-dir", model or model_folder(), "--socket", socket_path]
+    own = ["--model-dir", model or tiny_model(), "--socket", socket_path]
     own += [f"--adapter={adapter}" for adapter in adapters]
     return [python(), "-m", "kvseal.engines.sglang", *own, "--", *ENGINE_ARGS, *args]
 
@@ -79,12 +80,12 @@ def serving(command, socket_path, log, env):
 @contextlib.contextmanager
 def stock(socket_path, log, env, *args):
     port = free_port()
-    command = [python(), "-m", "sglang.launch_server", "--model-path", model_folder()]
+    command = [python(), "-m", "sglang.launch_server", "--model-path", tiny_model()]
     command += ["--host=127.0.0.1", f"--port={port}", f"--served-model-name={NAME}", *ENGINE_ARGS]
     env = env | {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     with running([*command, "--skip-server-warmup", *args], log, env) as process:
         engine = Engine(socket_path, log, process, port)
-        eventually(engine.healthy, timeout=600, interval=0.5)
+        eventually(engine.healthy, timeout=600, interval=0.2)
         yield engine
 
 

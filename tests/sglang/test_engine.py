@@ -1,8 +1,8 @@
-import pytest
+from tests.conformance.restart import Restart
 
-from tests.conformance.restart import *  # noqa: F403
 
-pytestmark = pytest.mark.xdist_group("sglang-engine")
+class TestRestart(Restart):
+    pass
 
 
 def test_the_second_engine_does_not_overlap_its_steps(engine):

@@ -1,4 +1,4 @@
-"""Clients, through `kvseal serve --engine sglang`, against SGLang and a real model.
+"""Clients, through `kvseal serve --engine sglang`, against SGLang.
 
 test_stock.py has the control: the hit that a stock SGLang gives one tenant from another's prompt.
 """
@@ -17,13 +17,14 @@ import torch
 from safetensors.torch import save_file
 
 from devcluster.setup.sglang import CPU_ARGS, chosen_sglang
+from devcluster.setup.tiny import LAYERS, VOCABULARY, WIDTH
 from kvseal import Keyring
 from kvseal.core.binder import Binder
 from kvseal.provenance.fingerprint import fingerprint
 from tests.conformance.flavour import declare_plugin
 from tests.gate import engines
-from tests.gate.clients import *  # noqa: F403
 from tests.gate.clients import (
+    OfficialClients,
     engine_client,
     said,
     sigterm_lets_a_stream_finish_and_leaves_nothing_behind,
@@ -35,6 +36,7 @@ from tests.sglang import pod
 from tests.support.processes import eventually
 
 pytestmark = [
+    pytest.mark.engine,
     pytest.mark.xdist_group("sglang-gate"),
     # OpenAI's client says so of /v1/completions.
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
@@ -61,8 +63,8 @@ def write_adapter(folder):
     name = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
     weights = {
         name.format(layer, side): torch.randn(shape, generator=random)
-        for layer in range(30)
-        for side, shape in {"A": (8, 576), "B": (576, 8)}.items()
+        for layer in range(LAYERS)
+        for side, shape in {"A": (8, WIDTH), "B": (WIDTH, 8)}.items()
     }
     save_file(weights, folder / "adapter_model.safetensors")
     return json.dumps({ADAPTER: fingerprint(folder).weights})
@@ -71,7 +73,6 @@ def write_adapter(folder):
 def install_unpinned(folder):
     declare_plugin(folder, "sglang.srt.plugins", "unpinned")
     shutil.copy(Path(__file__).with_name("unpinned.py"), folder)
-    return {"PYTHONPATH": str(folder)}
 
 
 @pytest.fixture(scope="module")
@@ -80,15 +81,18 @@ def served():
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         env = pod.engine_env(home, KVSEAL_ADAPTERS=write_adapter(home / ADAPTER))
-        env |= install_unpinned(home / "plugins")
+        env |= pod.inspectable(home / "plugins", home / "inspector")
+        install_unpinned(home / "plugins")
         python = home / "python"
         python.write_text(PYTHON.format(python=pod.python(), adapter=f"{ADAPTER}={home / ADAPTER}"))
         python.chmod(0o700)
         flags = ["--engine=sglang", f"--engine-python={python}", "--", *ENGINE_ARGS]
         with engines.serving_with(home, env, *flags) as served:
-            served.wait()
-            served.stop_epochs()
             yield served
+
+
+class TestOfficialClients(OfficialClients):
+    pass
 
 
 def ask(served, path, body, tenant="tenant-a"):
@@ -146,7 +150,8 @@ def test_a_stream_from_generate_is_resumed_with_no_event_lost_or_repeated(served
         streamed = body | {"stream": True}
         return served.send(streamed, path=GENERATE, key=served.key("tenant-a"), headers=headers)
 
-    seen = read_events(send(RESUMABLE), 1)
+    with served.slowly():
+        seen = read_events(send(RESUMABLE), 1)
     *events, done = seen + read_events(send(after(seen[-1])))
     ring = Keyring.load(served.state / "keyring.json")
     steps = [Binder.verify(event.id, ring, time.time()).step for event in events]
@@ -164,13 +169,11 @@ def test_an_adapter_answers_by_its_name_and_has_a_cache_of_its_own(served, path)
 
     def cached(model):
         body = generation(path, text, 1, model)
-        reply = served.ask(body, path=path, key=served.key("tenant-b"), headers=session)
+        reply = served.ask(body, path=path, key=served.key("tenant-b"))
         assert reply.status == 200, reply.body
         [line] = eventually(lambda: served.access_lines(reply.headers["X-Request-Id"]))
         return bool(line["cachedTokens"])
 
-    # Or the template's own system prompt would be cached already.
-    session = [("X-Kvseal-Session", path)]
     assert [cached(model) for model in (MODEL, ADAPTER, ADAPTER)] == [False, False, True]
     body = generation(path, text, 1, f"{MODEL}:{ADAPTER}")
     assert served.ask(body, path=path, key=served.key("tenant-b")).status == 400
@@ -180,16 +183,16 @@ def test_an_adapter_answers_by_its_name_and_has_a_cache_of_its_own(served, path)
     ("path", "body"),
     [
         (GENERATE, {"input_ids": [-1]}),
-        (GENERATE, {"input_ids": [[1], [49152]], "sampling_params": ONE_TOKEN}),
-        (GENERATE, {"text": "a", "sampling_params": {"stop_token_ids": [49152]}}),
-        (COMPLETIONS, {"prompt": [1, 49152]}),
+        (GENERATE, {"input_ids": [[1], [VOCABULARY]], "sampling_params": ONE_TOKEN}),
+        (GENERATE, {"text": "a", "sampling_params": {"stop_token_ids": [VOCABULARY]}}),
+        (COMPLETIONS, {"prompt": [1, VOCABULARY]}),
         (CHAT, {"messages": said("hi"), "input_ids": [-1]}),
     ],
 )
 def test_a_token_that_the_model_lacks_is_refused_and_the_engine_lives_on(served, path, body):
     reply = served.ask(body, path=path, key=served.key("tenant-a"))
     assert (reply.status, b"not in the vocabulary" in reply.body) == (400, True)
-    assert ask(served, GENERATE, {"input_ids": [0, 49151], "sampling_params": ONE_TOKEN})
+    assert ask(served, GENERATE, {"input_ids": [0, VOCABULARY - 1], "sampling_params": ONE_TOKEN})
 
 
 def test_an_empty_prompt_is_refused(served):
@@ -231,10 +234,11 @@ def test_a_disconnect_aborts_the_request_in_the_engine(served, path, stream):
     before, body = total("num_aborted_requests_total"), generation(path, "Once", 900)
     body.get("sampling_params", body)["ignore_eos"] = True
     started = served.log_text().count("Prefill batch")
-    connection = served.send(body | {"stream": stream}, path=path, key=served.key("tenant-a"))
-    eventually(lambda: served.log_text().count("Prefill batch") > started)
-    connection.close()
-    eventually(lambda: total("num_aborted_requests_total") > before)
+    with served.slowly():
+        connection = served.send(body | {"stream": stream}, path=path, key=served.key("tenant-a"))
+        eventually(lambda: served.log_text().count("Prefill batch") > started)
+        connection.close()
+        eventually(lambda: total("num_aborted_requests_total") > before, timeout=120)
 
 
 def test_the_probe_counts_a_tenants_own_hits_and_none_from_another(served):
@@ -249,5 +253,5 @@ def test_the_probe_counts_a_tenants_own_hits_and_none_from_another(served):
     assert (findings["own"]["hits"], findings["cross"]["hits"]) == (5, 0)
 
 
-def test_sigterm_lets_a_stream_finish_and_then_leaves_nothing_behind(served, a):
-    sigterm_lets_a_stream_finish_and_leaves_nothing_behind(served, a, tokens=16)
+def test_sigterm_lets_a_stream_finish_and_then_leaves_nothing_behind(served):
+    sigterm_lets_a_stream_finish_and_leaves_nothing_behind(served)

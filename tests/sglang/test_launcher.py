@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.conformance.flavour import declare_plugin
+from tests.conformance.flavour import FORKING, declare_plugin
 from tests.sglang.pod import launcher
 from tests.vllm.pod import python as vllm_python
 from tests.vllm.test_launcher import last_line
 
-pytestmark = pytest.mark.xdist_group("sglang-stock")
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
@@ -31,5 +31,6 @@ def register():
     from sglang.srt.managers import scheduler
     del scheduler.Scheduler.__mro__[1].get_prefill_adder_class
 """)
-    line = last_line(launcher(path), env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"})
+    env = env | FORKING | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"}
+    line = last_line(launcher(path), env)
     assert line.startswith("kvseal: this SGLang's scheduler lacks a hook")

@@ -1,5 +1,5 @@
-import pytest
+from tests.conformance.stock import Stock
 
-from tests.conformance.stock import *  # noqa: F403
 
-pytestmark = pytest.mark.xdist_group("sglang-stock")
+class TestStock(Stock):
+    pass

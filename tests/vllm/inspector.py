@@ -53,7 +53,7 @@ class Inspector(Inspection):
 
     def meddle(self, output):
         if output.num_scheduled_tokens:
-            self.steps.append(list(output.num_scheduled_tokens))
+            self.note_step(list(output.num_scheduled_tokens))
         for new in output.scheduled_new_reqs:
             self.note_residue(new.req_id, new.block_ids[0])
         if hasattr(self.runner, "req_states"):

@@ -15,8 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from devcluster.images import MODEL_INFOS
 from devcluster.setup.engine import ENGINE_ENV, engine_prefix
-from devcluster.setup.models import model_folder
-from tests.conformance.flavour import install_inspector
+from devcluster.setup.models import tiny_model
+from devcluster.setup.tiny import VOCABULARY
+from tests.conformance.flavour import Flavour, install_plugins
 from tests.support.processes import eventually, running
 from tests.vllm.mounts import NAME, mount, salt_of, set_policy, signed
 
@@ -27,6 +28,10 @@ BLOCK = 32
 # Few CPUs compute in bfloat16, and the rest are several times faster in float32.
 ENGINE_ARGS = f"--enforce-eager --dtype float32 --block-size {BLOCK} --max-model-len {8 * BLOCK}"
 ENGINE_ARGS += " --num-gpu-blocks-override 9"
+# A stock engine takes any of these keys. A sealed one leaves keys to the gate.
+KEYS = ("tenant-a", "tenant-b")
+
+_chance = random.Random(0)
 
 
 def python():
@@ -46,25 +51,26 @@ def engine_env(home, model_infos=MODEL_INFOS, **more):
 
 
 def inspectable(folder, socket_path, runtime=None):
-    file = Path(__file__).with_name("inspector.py")
-    return install_inspector(file, "vllm.general_plugins", folder, socket_path, runtime)
+    return install_plugins(
+        Path(__file__).parent, "vllm.general_plugins", folder, socket_path, runtime
+    )
 
 
 def tokens(count):
     """A prompt that no test has sent before."""
-    return random.choices(range(1000, 20000), k=count)
+    return _chance.choices(range(2, VOCABULARY), k=count)
 
 
 def launcher(socket_path, *args, model=None, adapters=()):
-    own = ["--model-dir", model or model_folder(), "--socket", socket_path]
+    own = ["--model-dir", model or tiny_model(), "--socket", socket_path]
     own += [f"--adapter={adapter}" for adapter in adapters]
     return [python(), "-m", "kvseal.engines.vllm", *own, "--", *ENGINE_ARGS.split(), *args]
 
 
 def stock(socket_path, *args):
-    command = [python(), "-m", "vllm.entrypoints.cli.main", "serve", model_folder()]
+    command = [python(), "-m", "vllm.entrypoints.cli.main", "serve", tiny_model()]
     command += ["--uds", socket_path, "--served-model-name", NAME, "--enable-prompt-tokens-details"]
-    return [*command, *ENGINE_ARGS.split(), *args]
+    return [*command, "--api-key", *KEYS, *ENGINE_ARGS.split(), *args]
 
 
 @dataclass(frozen=True)
@@ -73,8 +79,29 @@ class Completion:
     output: tuple  # each token with its log probability, which shows far more than the text
 
 
+class Inspected:
+    """An engine with the plugin `inspector`, whose sockets' names begin with `socket_path`."""
+
+    def inspect(self, *call, rank=0):
+        """Call a method of the inspector in one of the workers."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(120)
+            connection.connect(f"{self.socket_path}.{rank}")
+            connection.sendall(json.dumps(call).encode() + b"\n")
+            return json.loads(connection.makefile().read())
+
+    @contextlib.contextmanager
+    def slowly(self):
+        """Meanwhile it makes four tokens a second, so a request for 100 stays in flight."""
+        self.inspect("slow_down")
+        try:
+            yield
+        finally:
+            self.inspect("speed_up")
+
+
 @dataclass(frozen=True)
-class Engine:
+class Engine(Inspected):
     socket_path: Path
     log: Path
     process: subprocess.Popen
@@ -94,7 +121,7 @@ class Engine:
                 connection.request("GET", path)
             else:
                 data = body if isinstance(body, bytes) else json.dumps({"model": NAME, **body})
-                headers = {"Content-Type": "application/json"}
+                headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEYS[0]}"}
                 connection.request(
                     "POST", path, data, headers | ({"X-Request-Id": name} if name else {})
                 )
@@ -116,14 +143,6 @@ class Engine:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
-    def inspect(self, *call, rank=0):
-        """Call a method of the `inspector` in one of the workers."""
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(120)
-            connection.connect(f"{self.socket_path}.{rank}")
-            connection.sendall(json.dumps(call).encode() + b"\n")
-            return json.loads(connection.makefile().read())
-
     def pool(self, rank=0):
         """The blocks that are not all zero, each with a hash of its content."""
         return {int(block): seen for block, seen in self.inspect("pool", rank=rank).items()}
@@ -144,10 +163,10 @@ class Engine:
         )
 
     @contextlib.contextmanager
-    def generating(self, prompt, salt, max_tokens):
+    def generating(self, prompt, salt, max_tokens, name=None):
         """A stream that has begun. To leave is to hang up."""
         body = {"prompt": prompt, "cache_salt": salt, "max_tokens": max_tokens, "stream": True}
-        with self.response("/v1/completions", body | {"ignore_eos": True}) as response:
+        with self.response("/v1/completions", body | {"ignore_eos": True}, name) as response:
             assert response.readline().startswith(b"data:")
             yield response
 
@@ -161,5 +180,20 @@ class Engine:
 def serving(command, socket_path, log, env, client=Engine):
     with running(command, log, env) as process:
         engine = client(socket_path, log, process)
-        eventually(engine.healthy, timeout=600, interval=0.5)
+        eventually(engine.healthy, timeout=600, interval=0.2)
         yield engine
+
+
+# Its worker is then not a process apart, as on a single GPU.
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+STOCK_ROUTES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+VLLM = Flavour(
+    blocks=8,
+    env=engine_env,
+    inspectable=inspectable,
+    first=lambda path, log, env: serving(launcher(path), path, log, env | ONE_PROCESS),
+    second=lambda path, log, env: serving(launcher(path, "--enable-prompt-embeds"), path, log, env),
+    stock=lambda path, log, env: serving(stock(path), path, log, env | ONE_PROCESS | STOCK_ROUTES),
+    flush="/reset_prefix_cache",
+    stop_field="stop_reason",
+)

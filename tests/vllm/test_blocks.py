@@ -1,5 +1,5 @@
-import pytest
+from tests.conformance.blocks import Blocks
 
-from tests.conformance.blocks import *  # noqa: F403
 
-pytestmark = pytest.mark.xdist_group("vllm-engine")
+class TestBlocks(Blocks):
+    pass

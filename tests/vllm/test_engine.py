@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 
-from devcluster.setup.models import model_folder
-from tests.conformance.restart import *  # noqa: F403
+from devcluster.setup.models import tiny_model
+from tests.conformance.restart import Restart
 from tests.vllm.pod import BLOCK, signed, tokens
 
-pytestmark = pytest.mark.xdist_group("vllm-engine")
+
+class TestRestart(Restart):
+    pass
 
 
 def test_the_route_that_goes_round_vllms_own_api_key_needs_a_salt_too(engine, salt):
@@ -25,7 +27,7 @@ def test_transfer_parameters_do_not_stop_the_engine(engine, salt, name):
 
 
 def test_a_prompt_of_embeddings_is_never_stored(engine, env, store, tenant, salt):
-    width = json.loads((model_folder() / "config.json").read_text())["hidden_size"]
+    width = json.loads((tiny_model() / "config.json").read_text())["hidden_size"]
     torch.save(torch.randn(2 * BLOCK, width), saved := io.BytesIO())
     body = {"prompt_embeds": base64.b64encode(saved.getvalue()).decode(), "max_tokens": 1}
     assert engine.request("/v1/completions", {**body, "cache_salt": salt})[0] == 200

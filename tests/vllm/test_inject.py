@@ -14,6 +14,8 @@ from kvseal.engines.bootstrap import MINIMUM
 from tests.store.servers import Server
 from tests.vllm.pod import python
 
+pytestmark = pytest.mark.engine
+
 CHECKOUT = Path(__file__).parents[2]
 USE = "import kvseal, kvseal.store.entries; kvseal.Keyring.generate().identity_key('x')"
 STORE = """

@@ -8,17 +8,19 @@ from dataclasses import asdict
 
 import pytest
 
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.verification import Verification
 from kvseal.provenance.fingerprint import fingerprint
 from tests.vllm.pod import engine_env, launcher, mount, python
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module")
 def measured():
-    return asdict(fingerprint(model_folder()))
+    return asdict(fingerprint(tiny_model()))
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def path(sockets):
 def model(tmp_path):
     """The model as links, of which a test may replace any."""
     (folder := tmp_path / "model").mkdir()
-    for file in model_folder().iterdir():
+    for file in tiny_model().iterdir():
         (folder / file.name).symlink_to(file)
     return folder
 
@@ -54,7 +56,7 @@ def last_line(command, env):
 
 
 @pytest.mark.parametrize(
-    ("file", "part"), [("config.json", "weights"), ("merges.txt", "tokenizer")]
+    ("file", "part"), [("config.json", "weights"), ("tokenizer.json", "tokenizer")]
 )
 def test_a_model_that_differs_from_its_stamps_is_not_served(env, path, model, file, part):
     rewrite(model / file, b"\n")
@@ -74,8 +76,8 @@ def test_a_file_that_changes_later_is_named_for_the_status(env, model):
     verification = Verification(model, Pod.from_env(env).provenance, on_failure=pytest.fail)
     verification.finish()
     assert verification.changed_files() == []
-    rewrite(model / "merges.txt", b"")
-    assert verification.changed_files() == ["merges.txt"]
+    rewrite(model / "tokenizer.json", b"")
+    assert verification.changed_files() == ["tokenizer.json"]
 
 
 def test_a_mismatch_names_the_files_that_were_written_after_the_measurement(env, path, model):
@@ -97,6 +99,7 @@ def test_a_refused_variable_is_named(env, path):
     assert "VLLM_SERVER_DEV_MODE" in last_line(launcher(path), env | {"VLLM_SERVER_DEV_MODE": "1"})
 
 
+@pytest.mark.wide
 def test_a_resolved_setting_is_refused_before_the_model_loads(env, path):
     line = last_line(launcher(path, "--load-format", "dummy"), env)
     assert line.startswith("kvseal: --load-format dummy is refused")

@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 import pytest
 
-from devcluster.setup.models import OTHER_MODEL, model_folder
+from devcluster.setup.models import tiny_model
 from kvseal.provenance.fingerprint import fingerprint
+from tests.conformance.flavour import FORKING
 from tests.support.processes import eventually
 from tests.vllm.pod import (
     BLOCK,
@@ -20,23 +21,23 @@ from tests.vllm.pod import (
     tokens,
 )
 
-pytestmark = pytest.mark.xdist_group("vllm-pooling")
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm-pooling")]
 RANKS = (0, 1)
 
 
 @pytest.fixture(scope="module")
 def env(runtime, home, sockets, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pooling")
-    stamps = mount(folder, **asdict(fingerprint(model_folder(OTHER_MODEL))))
-    stamps |= {"TMPDIR": str(sockets), "KVSEAL_SELF_TEST_SECONDS": "1", "OMP_NUM_THREADS": "1"}
-    return engine_env(home, **stamps, **inspectable(folder, sockets / "pooling.sock", runtime))
+    stamps = mount(folder, **asdict(fingerprint(tiny_model())))
+    stamps |= inspectable(folder, sockets / "pooling.sock", runtime) | FORKING
+    return engine_env(home, **stamps) | {"TMPDIR": str(sockets), "KVSEAL_SELF_TEST_SECONDS": "1"}
 
 
 @pytest.fixture(scope="module")
 def engine(env, sockets, home):
     path = sockets / "pooling.sock"
     args = ["--runner=pooling", "--tensor-parallel-size=2", "--num-gpu-blocks-override=32"]
-    command = launcher(path, *args, model=model_folder(OTHER_MODEL))
+    command = launcher(path, *args)
     with serving(command, path, home / "pooling.log", env) as engine:
         yield engine
 

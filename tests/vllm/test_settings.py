@@ -51,6 +51,7 @@ def test_a_refusal_never_quotes_a_value():
     assert "hunter2" not in VLLM.refusal(["--api-key=hunter2"], [])
 
 
+@pytest.mark.engine
 def test_the_operator_can_ask_without_loading_an_engine():
     check = (
         "import sys, kvseal.engines.kinds; assert not {'vllm', 'sglang', 'torch'} & {*sys.modules}"

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from devcluster.setup.models import model_folder
+from devcluster.setup.models import tiny_model
 from devcluster.setup.programs import program
 from kvseal.provenance.fingerprint import fingerprint
+from tests.conformance.flavour import FORKING, declare_plugin
 from tests.support.processes import eventually, running
-from tests.vllm.pod import engine_env, launcher, mount
+from tests.vllm.pod import engine_env, inspectable, launcher, mount
+
+pytestmark = pytest.mark.engine
 
 DEAF_IMPORT = """
 import time
@@ -25,6 +28,12 @@ while True:
     except BaseException:
         pass
 """
+ENDLESS_LOAD = """
+import time
+def register():
+    from vllm.v1.worker.gpu_worker import Worker
+    Worker.__init__ = lambda *_, **__: (print("the core is loading", flush=True), time.sleep(900))
+"""
 
 
 @pytest.fixture
@@ -33,8 +42,9 @@ def start(runtime, home, sockets, tmp_path):
 
     @contextlib.contextmanager
     def start():
-        stamps = mount(tmp_path, **asdict(fingerprint(model_folder())))
-        env = engine_env(home, PYTHONPATH=f"{runtime}:{tmp_path}", TMPDIR=str(sockets), **stamps)
+        stamps = mount(tmp_path, **asdict(fingerprint(tiny_model())))
+        stamps |= inspectable(tmp_path, sockets / "engine.sock", runtime) | FORKING
+        env = engine_env(home, TMPDIR=str(sockets), **stamps)
         alone = [program("bwrap"), "--unshare-user", "--unshare-pid", "--as-pid-1"]
         alone += ["--dev-bind", "/", "/", "--proc", "/proc", "--"]
         with running([*alone, *launcher(sockets / "engine.sock")], tmp_path / "log", env) as bwrap:
@@ -64,7 +74,8 @@ def test_it_ends_in_an_import_that_swallows_the_interruption(start, tmp_path):
 
 
 def test_it_ends_while_vllm_starts_its_core(start, tmp_path):
+    declare_plugin(tmp_path, "vllm.general_plugins", "endless_load")
+    (tmp_path / "endless_load.py").write_text(ENDLESS_LOAD)
     with start() as terminate:
-        eventually(lambda: "(EngineCore" in (tmp_path / "log").read_text(), timeout=300)
+        eventually(lambda: "the core is loading" in (tmp_path / "log").read_text(), timeout=300)
         assert terminate() == 0
-    assert "self-test" not in (tmp_path / "log").read_text()

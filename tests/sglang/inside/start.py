@@ -11,10 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import sglang
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
 from sglang.srt.entrypoints.openai import parallel_prompt_encode as prompts
+from sglang.srt.mem_cache import allocation
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoTokenizer
 
@@ -24,6 +26,7 @@ from kvseal.engines.sglang import intake, pool, process, resolved
 from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.settings import SGLANG
 from tests.sglang.inside import core
+from tests.sglang.inside.core import tokens
 
 
 def refusal(action, *args):
@@ -145,11 +148,25 @@ def test_a_stock_core_quotes_requests_in_its_log(stock):
     assert all(quoted(stock))
 
 
-def test_a_pool_that_runs_out_does_not_print_the_trees_tokens(core):
-    core.run("first", [31337] * 9)
-    with contextlib.redirect_stdout(printed := io.StringIO()):
-        core.scheduler.tree_cache.pretty_print()
-    assert not printed.getvalue()
+def printed_as_the_pool_runs_out(core):
+    """SGLang then prints its tree, which has the length of each prompt in it."""
+    core.run("first", tokens(45))
+    cache = core.scheduler.tree_cache
+    with (
+        mock.patch.object(allocation, "evict_from_tree_cache"),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+        pytest.raises(RuntimeError, match="Out of memory"),
+    ):
+        allocation.alloc_token_slots(cache, 1 << 20)
+    return printed.getvalue()
+
+
+def test_a_pool_that_runs_out_does_not_print_the_tree(core):
+    assert printed_as_the_pool_runs_out(core) == ""
+
+
+def test_a_stock_pool_that_runs_out_prints_the_lengths_of_what_it_has_cached(stock):
+    assert re.search(r"\] 32 .*\n.*\] 12 ", printed_as_the_pool_runs_out(stock))
 
 
 def test_the_name_of_a_page_in_the_store_never_changes():

@@ -127,9 +127,9 @@ def test_a_pool_with_room_for_more_blocks_than_the_scheduler_has_is_refused():
     assert "not where vLLM says" in refusal(worker._scrubber, Runner(18, [0]), 9)
 
 
-def serve(engine, verification):
+def serve(engine, verification, **changes):
     def main():
-        server.AsyncLLM.__init__(engine, config())
+        server.AsyncLLM.__init__(engine, config(**changes))
 
     with (
         mock.patch.object(server.AsyncLLM, "__init__", return_value=None),
@@ -138,6 +138,12 @@ def serve(engine, verification):
         mock.patch.object(server.Watch, "start"),
     ):
         return refusal(server.serve, [], Pod.from_env(), verification)
+
+
+def test_the_api_process_checks_the_config_before_the_model_loads():
+    verification = mock.Mock()
+    assert "--load-format" in serve(mock.Mock(), verification, load_config__load_format="dummy")
+    assert not verification.finish.called
 
 
 def test_an_engine_that_loads_before_the_hash_is_done_waits_for_it():

@@ -1,5 +1,0 @@
-import pytest
-
-from tests.conformance.ending import *  # noqa: F403
-
-pytestmark = pytest.mark.xdist_group("vllm-engine")
