@@ -19,7 +19,7 @@ from tests.conformance.steps import (
     steps_of_two_tenants,
 )
 from tests.support.processes import eventually
-from tests.vllm.pod import BLOCK, set_policy, signed, tokens
+from tests.vllm.pod import BLOCK, salt_of, set_policy, signed, tokens
 
 
 class Blocks:
@@ -34,7 +34,9 @@ class Blocks:
     ):
         status = engine.status()
         assert status.pop("blocksPurged") >= 5
+        assert status.pop("blocksPurgedByTenant")[salt_of(env, "early").tenant_label] == 5
         wanted = {"staleCached": 0, "staleHeld": 0, "changedFiles": [], "fault": None}
+        wanted["staleHeldByTenant"] = {}
         assert status == {"policy": set_policy(env).digest, **wanted}
         assert engine.metric("kvseal_self_tests_total", result="passed") >= 1
         assert engine.metric("kvseal_scrub_audits_total") > 0
@@ -61,6 +63,7 @@ class Blocks:
         apply(engine, env, tenants={tenant: TenantPolicy(generation=1)})
         assert engine.pool() == kept
         assert engine.status()["blocksPurged"] == before + 2
+        assert engine.status()["blocksPurgedByTenant"][salt_of(env, tenant).tenant_label] == 2
         assert engine.complete(prompt, signed(env, "bystander"), max_tokens=1).cached == BLOCK
 
     def test_an_idle_engine_zeroes_what_has_gone_unused_for_its_ttl(
@@ -106,6 +109,10 @@ class Blocks:
             set_policy(env, enabled=False)
             assert engine.complete(prompt + tokens(BLOCK), salt, max_tokens=1).cached == 0
         eventually(lambda: not engine.pool())
+        # Saves are written in order, so this one arrives after any that the switch let through.
+        apply(engine, env)
+        cache(engine, signed(env, "after the switch"))
+        store.wait_for(1, env, "after the switch")
         assert store.keys(env, tenant) == keys
 
     def test_immediate_keeps_nothing_once_a_request_has_ended(self, engine, env, salt):

@@ -33,5 +33,6 @@ class TestBlocks(Blocks):
 
     @pytest.mark.parametrize("route", ["/flush_cache", "/get_server_info", "/open_session"])
     def test_sglangs_own_routes_are_refused_on_the_engines_socket_too(self, engine, salt, route):
-        assert engine.request(route)[0] == 404
-        assert engine.request(route, {"cache_salt": salt})[0] == 404
+        for body in (None, {"cache_salt": salt}):
+            status, text = engine.request(route, body)
+            assert (status, "this route is refused" in text) == (404, True)

@@ -12,7 +12,7 @@ from kvseal.core.policy import TenantPolicy
 from kvseal.engines.vllm import endings
 from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, request
 from tests.vllm.inside.isolation import OTHER, SECRET
-from tests.vllm.mounts import set_policy
+from tests.vllm.mounts import salt_of, set_policy
 
 WHOLE, TAIL = SECRET[: 2 * BLOCK], SECRET[2 * BLOCK :]
 
@@ -97,11 +97,14 @@ def test_a_purge_waits_for_work_in_flight_and_says_so(asynchronous):
     core.step(2)
     digest = set_policy(ENV, generation=1).digest
     status = {"policy": digest, "staleCached": 2, "staleHeld": 3, "blocksPurged": 0}
-    status["fault"] = None
+    label = salt_of(ENV, "acme").tenant_label
+    status |= {"staleHeldByTenant": {label: 3}, "blocksPurgedByTenant": {}, "fault": None}
     assert core.scheduler.tick() == status
     core.step(3)
-    assert core.scheduler.tick() == status | {"staleCached": 0, "blocksPurged": 2}
-    assert core.settle() == status | {"staleCached": 0, "staleHeld": 0, "blocksPurged": 5}
+    status |= {"staleCached": 0, "blocksPurged": 2, "blocksPurgedByTenant": {label: 2}}
+    assert core.scheduler.tick() == status
+    status |= {"staleHeld": 0, "staleHeldByTenant": {}}
+    assert core.settle() == status | {"blocksPurged": 5, "blocksPurgedByTenant": {label: 5}}
     assert core.tokens["busy"] == [RIGHT] * 10
     assert not core.kv.any()
 

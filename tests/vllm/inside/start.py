@@ -7,6 +7,7 @@ import logging
 import os
 from unittest import mock
 
+import pytest
 import torch
 from vllm import SamplingParams, envs
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -76,9 +77,9 @@ def test_the_launchers_own_config_passes_with_a_store_and_without():
     assert judged(config(store=True)) is judged(config(store=False)) is None
 
 
-def test_a_resolved_setting_is_refused_by_name():
-    for path, value, name in REFUSED:
-        assert name in judged(config(store=True, **{path: value})), path
+@pytest.mark.parametrize(("path", "value", "name"), REFUSED)
+def test_a_resolved_setting_is_refused_by_name(path, value, name):
+    assert name in judged(config(store=True, **{path: value}))
 
 
 def test_a_model_with_state_that_is_not_covered_is_refused_by_name():
@@ -179,6 +180,17 @@ def test_a_route_that_drops_the_salt_is_refused():
     for method in (processor.process_inputs, processor.process_inputs_async):
         assert "cache_salt is missing" in refusal(process, method)
         assert refusal(salted, method) is None
+
+
+def test_a_clients_transfer_parameters_never_leave_the_api_process():
+    engine = mock.Mock(input_processor=InputProcessor(config()))
+    admission.guard(engine, mock.Mock(pod=Pod.from_env()))
+    prompt = {"type": "token", "prompt_token_ids": [1], "cache_salt": mounts.signed(ENV, "acme")}
+    extra = {"kv_transfer_params": {}, "ec_transfer_params": {}, "other": 1}
+    made = engine.input_processor.process_inputs(
+        "a", prompt, SamplingParams(extra_args=extra), supported_tasks=("generate",)
+    )
+    assert made.sampling_params.extra_args == {"other": 1}
 
 
 def through_admission(engine, route, salt, send=None):
