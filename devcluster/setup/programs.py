@@ -1,7 +1,6 @@
 """The cluster's programs, from conda-forge."""
 
 import asyncio
-import sys
 from pathlib import Path
 
 from devcluster.setup.cache import Part, cache_root
@@ -44,11 +43,6 @@ PROGRAMS = _part("programs", "Kubernetes, etcd, Helm, Redis and bubblewrap", 190
 # Valkey's package installs Redis's command names too, so the two cannot share a folder.
 VALKEY = _part("valkey", "Valkey", 15, ("valkey-server 9.*",))
 S3 = _part("s3", "rclone, which serves a bucket", 25, ("rclone 1.*",))
-
-KUBELET = _part("kubelet", "A kubelet and CoreDNS", 75, ("kubernetes-node 1.34.*", "coredns"))
-# Each of these is copied whole into an image.
-BARE_REDIS = _part("redis", "Redis", 0, ("redis-server 8.*",))
-BARE_PYTHON = _part("python", "Python", 50, ("python {}.{}.*".format(*sys.version_info),))
 
 
 def program(name: str) -> Path:
