@@ -15,8 +15,12 @@ from tests.support.processes import running
 from tests.vllm.mounts import mount
 
 OPTIONS = [
-    *("--quiet", "--tb=short", "-ra", "--strict-markers", "-p", "no:cacheprovider"),
-    *("-o", "python_files=*.py", "-o", "markers=wide", "-o", "faulthandler_timeout=300"),
+    *("--quiet", "--tb=short", "-ra", "--strict-markers", "--disable-warnings"),
+    *("-o", "markers=wide", "-o", "faulthandler_timeout=300", "-p", "no:cacheprovider"),
+    # With a bare *.py, pytest would rewrite the asserts of the whole engine.
+    *("-o", "python_files=*/inside/*.py"),
+    # It ends by collecting garbage, and an engine's sockets then wait for peers that never were.
+    *("-p", "no:unraisableexception"),
 ]
 
 

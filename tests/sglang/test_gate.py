@@ -30,10 +30,10 @@ from tests.gate.clients import (
     sigterm_lets_a_stream_finish_and_leaves_nothing_behind,
 )
 from tests.gate.engines import BLOCK, MODEL, secret
-from tests.gate.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.gate.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Client
 from tests.gate.streaming import RESUMABLE, after, read_events
 from tests.sglang import pod
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port, running
 
 pytestmark = [
     pytest.mark.engine,
@@ -50,6 +50,7 @@ ENGINE_ARGS += [f"--page-size={BLOCK}", "--context-length=1024", "--tool-call-pa
 ONE_TOKEN = {"max_new_tokens": 1}
 # `kvseal serve` has no flag for an adapter, so this Python gives the launcher one, as a pod does.
 PYTHON = """#!/bin/sh
+env > {home}/env
 [ "$1" = -P ] && shift 3 && set -- -P -m kvseal.engines.sglang --adapter={adapter} "$@"
 exec {python} "$@"
 """
@@ -84,11 +85,27 @@ def served():
         env |= pod.inspectable(home / "plugins", home / "inspector")
         install_unpinned(home / "plugins")
         python = home / "python"
-        python.write_text(PYTHON.format(python=pod.python(), adapter=f"{ADAPTER}={home / ADAPTER}"))
+        adapter = f"{ADAPTER}={home / ADAPTER}"
+        python.write_text(PYTHON.format(python=pod.python(), adapter=adapter, home=home))
         python.chmod(0o700)
         flags = ["--engine=sglang", f"--engine-python={python}", "--", *ENGINE_ARGS]
         with engines.serving_with(home, env, *flags) as served:
             yield served
+
+
+@pytest.fixture(scope="module")
+def adapted(served):
+    """A pod's gate, in front of the same engine. It lets tenant-b use the adapter."""
+    home, gate = served.log.parent, Client(served.log.with_name("gate.log"))
+    (home / "adapters.json").write_text(json.dumps({ADAPTER: ["tenant-b"]}))
+    command = [Path(sys.executable).with_name("kvseal"), "gate", "--engine=sglang"]
+    command += [f"--engine-socket={served.engine_socket()}", f"--api-keys={served.state}/api-keys"]
+    command += [f"--port={gate.port}", f"--admin-port={gate.admin_port}"]
+    command += [f"--replica-port={free_port()}", f"--adapter-tenants={home}/adapters.json"]
+    stamps = dict(re.findall(r"(?m)^(KVSEAL_\w+)=(.*)$", (home / "env").read_text()))
+    with running(command, gate.log, stamps):
+        eventually(lambda: gate.admin("/readyz").status == 200, timeout=120)
+        yield gate
 
 
 class TestOfficialClients(OfficialClients):
@@ -164,19 +181,19 @@ def test_a_stream_from_generate_is_resumed_with_no_event_lost_or_repeated(served
 
 
 @EACH_ROUTE
-def test_an_adapter_answers_by_its_name_and_has_a_cache_of_its_own(served, path):
+def test_an_adapter_answers_by_its_name_and_has_a_cache_of_its_own(served, adapted, path):
     text = secret()
 
     def cached(model):
         body = generation(path, text, 1, model)
-        reply = served.ask(body, path=path, key=served.key("tenant-b"))
+        reply = adapted.ask(body, path=path, key=served.key("tenant-b"))
         assert reply.status == 200, reply.body
-        [line] = eventually(lambda: served.access_lines(reply.headers["X-Request-Id"]))
+        [line] = eventually(lambda: adapted.access_lines(reply.headers["X-Request-Id"]))
         return bool(line["cachedTokens"])
 
     assert [cached(model) for model in (MODEL, ADAPTER, ADAPTER)] == [False, False, True]
     body = generation(path, text, 1, f"{MODEL}:{ADAPTER}")
-    assert served.ask(body, path=path, key=served.key("tenant-b")).status == 400
+    assert adapted.ask(body, path=path, key=served.key("tenant-b")).status == 404
 
 
 @pytest.mark.parametrize(

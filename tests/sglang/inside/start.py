@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import sglang
+import zmq
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
 from sglang.srt.entrypoints.openai import parallel_prompt_encode as prompts
@@ -92,6 +93,8 @@ def test_a_pool_that_may_keep_more_than_kvseal_finds_is_refused(stock):
 
 
 def test_sglang_does_not_start_if_our_code_is_missing_from_the_schedulers_process():
+    # The half-made scheduler's sockets would wait for their peers when they are collected.
+    zmq.Context.term = lambda _: None
     with mock.patch.object(core.stock.logger, "error") as said, contextlib.suppress(SystemExit):
         core.Core("--radix-cache-backend=kvseal", sealed=False)
     assert "'kvseal' is not registered" in said.call_args.args[0], said.call_args
