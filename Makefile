@@ -5,14 +5,14 @@ TEST := $(BIN)/python -m devcluster test
 CACHE = $(shell $(PYTHON) -c 'from devcluster.setup.cache import cache_root; print(cache_root())')
 
 .PHONY: demo cluster test test-unit test-engine test-cluster test-wide test-external soak
-.PHONY: bench bench-gpu lint generate lock check-demo check-test check-unit
+.PHONY: bench bench-gpu lint generate lock check-demo check-cluster check-test check-unit
 
 ## Run the main job on a throwaway cluster. KEEP=1 leaves the cluster up until Ctrl-C.
 demo: check-demo $(READY)
 	@$(BIN)/python -m devcluster demo $(if $(KEEP),--keep)
 
 ## Run a throwaway cluster that has the chart and nothing else, until Ctrl-C.
-cluster: check-demo $(READY)
+cluster: check-cluster $(READY)
 	@$(BIN)/python -m devcluster cluster
 
 ## Run the unit, engine and cluster tiers. ARGS goes to pytest, as in ARGS="tests/store -x".
@@ -72,7 +72,7 @@ lock: $(READY)
 	cd devcluster/setup && ../../$(BIN)/uv pip compile litellm.in --excludes litellm.excludes \
 	  --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file litellm.lock
 
-check-demo check-test check-unit: check-%:
+check-demo check-cluster check-test check-unit: check-%:
 	@command -v $(PYTHON) >/dev/null || { echo "$(PYTHON) is missing; install Python 3.11"; exit 1; }
 	@$(PYTHON) -m devcluster.preflight $*
 

@@ -5,24 +5,24 @@ import sys
 
 from devcluster import bare, testing
 from devcluster.ending import exit_status
+from devcluster.needs import needed_for
 from devcluster.setup.engine import install_torch_here
-from devcluster.setup.parts import parts_for
 
 
-def _install_cluster() -> None:
-    for part in parts_for("demo"):
+def _install(purpose: str) -> None:
+    for part in needed_for(purpose):
         part.ensure()
 
 
 def _demo(args: argparse.Namespace) -> None:
-    _install_cluster()
+    _install("demo")
     from devcluster.demo.show import run
 
     run(keep=args.keep)
 
 
 def _cluster(_args: argparse.Namespace) -> None:
-    _install_cluster()
+    _install("cluster")
     bare.run()
 
 

@@ -66,12 +66,10 @@ def _can_unshare() -> bool:
 
 def announce_downloads(purpose: str) -> Iterator[str]:
     """Print what is not cached yet, and yield an obstacle if there is no room for it."""
+    from devcluster.needs import needed_for
     from devcluster.setup.cache import CHECKOUT, cache_root
-    from devcluster.setup.engine import TORCH_WHEEL
-    from devcluster.setup.parts import parts_for
 
-    parts = [TORCH_WHEEL] if purpose == "unit" else parts_for(purpose)
-    wanted = [(part.download_mb, part.summary) for part in parts if not part.cached]
+    wanted = [(part.download_mb, part.summary) for part in needed_for(purpose) if not part.cached]
     if not (CHECKOUT / ".venv" / ".synced").exists():
         wanted.insert(0, (ENVIRONMENT_MB, "Python packages from PyPI, into .venv"))
     if not wanted:

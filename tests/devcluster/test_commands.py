@@ -27,10 +27,10 @@ def processes_naming(folder):
 
 
 @contextlib.contextmanager
-def started(command, folder, ending):
-    """Run a command with its files in `folder`, then signal it. Nothing may be left running."""
+def started(folder, ending):
+    """Start a bare cluster with its files in `folder`, then signal it. Nothing may be left."""
     with subprocess.Popen(
-        [sys.executable, "-m", "devcluster", command],
+        [sys.executable, "-m", "devcluster", "cluster"],
         cwd=CHECKOUT,
         env=os.environ | {"TMPDIR": str(folder)},
         stdout=subprocess.PIPE,
@@ -48,7 +48,7 @@ def started(command, folder, ending):
 
 @pytest.mark.cluster
 def test_the_bare_cluster_has_the_chart_and_nothing_else_until_ctrl_c(tmp_path):
-    with started("cluster", tmp_path, signal.SIGINT) as process:
+    with started(tmp_path, signal.SIGINT) as process:
         exports = next(line for line in process.stdout if "export" in line)
         cluster = Client(Path(re.search(r"KUBECONFIG=(\S+)", exports)[1]))
         found = cluster.get("sid,pods", "--all-namespaces")["items"]
@@ -59,8 +59,8 @@ def test_the_bare_cluster_has_the_chart_and_nothing_else_until_ctrl_c(tmp_path):
 
 
 @pytest.mark.cluster
-def test_a_demo_that_is_killed_leaves_nothing_running(tmp_path):
-    with started("demo", tmp_path, signal.SIGKILL):
+def test_a_cluster_that_is_killed_leaves_nothing_running(tmp_path):
+    with started(tmp_path, signal.SIGKILL):
         eventually(lambda: len(processes_naming(tmp_path / "devcluster-")) >= 4, timeout=300)
 
 
