@@ -8,7 +8,7 @@ from devcluster.cluster import registry_of
 from devcluster.node.images import push
 from devcluster.setup.cache import CHECKOUT
 from tests.operator.simulated.simulation import Simulation
-from tests.operator.space import OPERATORS, Space, stand_in_image, until
+from tests.operator.space import OPERATORS, Space, stand_in_image
 from tests.support.cluster import with_operator
 
 
@@ -49,7 +49,7 @@ def module_space(cluster):
 @pytest.fixture(scope="package")
 def shared_space(cluster):
     space = Space(cluster)
-    space.deploy(replicas=2)
+    space.deploy(replicas=2, **space.pins())
     return space
 
 
@@ -68,7 +68,9 @@ def without_chart(cluster):
     """No operator runs, until a test installs the chart or the module ends."""
     system = cluster.within(OPERATOR_NAMESPACE)
     system.helm("uninstall", "kvseal", "--wait")
-    until(lambda: not system.get("pods", "--selector", OPERATORS)["items"])
+    system.kubectl("wait", "pods", "--selector", OPERATORS, "--for=delete", "--timeout=3m")
+    # The leader lost its rights before it could resign, and the next would wait for the lease.
+    system.kubectl("delete", "leases", "--all")
     yield system
     if not system.get("deployments")["items"]:
         system.install_operator(images.KVSEAL)

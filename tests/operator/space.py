@@ -226,11 +226,14 @@ class Namespace:
         return self.until(check)
 
     def reconciled(self):
-        """Return once the operator has looked at the resource again, which it shows in a purge."""
-        name = f"look-{secrets.token_hex(4)}"
-        self.purge(name, revision="0" * 16)
-        self.until(lambda: self.get("CachePurge", name)["status"]["observedGeneration"] > 0)
-        self.delete("CachePurge", name)
+        """Return once a whole reconcile has begun and ended. The edits change no child."""
+        for every in ("25h", None):
+            self.edit(keys={"rotateEvery": every})
+            self.until(self._is_observed)
+
+    def _is_observed(self):
+        sid = self.get(SID)
+        return sid["status"]["observedGeneration"] == sid["metadata"]["generation"]
 
     def caches(self, tenant="acme"):
         prompt = secrets.token_hex(8)
@@ -412,4 +415,8 @@ class Space(Namespace):
         return [n for n in lines if (n.get("namespace"), n.get("event")) == (self.name, event)]
 
     def close(self):
-        self.api.unless_gone("DELETE", path("Namespace", None, self.name))
+        """End the resources' pods. A purge and the namespace's deletion would cost seconds."""
+        for sid in self.list(SID):
+            url = path(SID, self.name, sid["metadata"]["name"])
+            self.api.unless_gone("DELETE", url)
+            self.api.unless_gone("PATCH", url, {"metadata": {"finalizers": None}})

@@ -19,6 +19,7 @@ from kvseal_operator.plan.observed import name_of
 from tests.operator.space import OPERATORS, until
 
 ACCOUNT = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kvseal-operator"
+PEM = "-----BEGIN CERTIFICATE-----"
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_the_chart_hands_the_site_on_and_grants_rights_only_in_named_namespaces(
     site = {
         "image": image,
         "proxy": {"url": "http://proxy"},
-        "caBundle": "PEM",
+        "caBundle": PEM,
         "namespaces": ["a"],
     }
     made = render(f"--set-json={json.dumps(site)}")
@@ -92,7 +93,7 @@ def test_the_chart_hands_the_site_on_and_grants_rights_only_in_named_namespaces(
         *("--runtime-image=x:2", "--pull-secret=registry", "--https-proxy=http://proxy"),
         *("--ca-bundle=/etc/kvseal/ca.crt", "--namespace=a"),
     }
-    assert {"ca.crt": "PEM"} in [found.get("data") for found in made]
+    assert {"ca.crt": PEM} in [found.get("data") for found in made]
     everywhere = [
         rule for found in made if found["kind"] == "ClusterRole" for rule in found["rules"]
     ]
@@ -113,6 +114,7 @@ def test_another_replica_takes_over_when_the_leader_stops(live, grace):
     until(lambda: leader(live) not in (first, ""))
     live.annotate("kvseal.io/rotate-keys", first)
     until(lambda: live.status["keyId"] != key)
+    until(lambda: not live.api.get("Pod", OPERATOR_NAMESPACE, first))
     live.cluster.within(OPERATOR_NAMESPACE).kubectl("rollout", "status", "deploy/kvseal-operator")
     assert all(json.loads(line)["time"] for line in live.operator_log().splitlines())
 

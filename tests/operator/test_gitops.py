@@ -23,7 +23,7 @@ def test_applying_the_same_manifest_again_changes_nothing(live):
         return [live.get(*child)["metadata"]["resourceVersion"] for child in CHILDREN]
 
     before = versions()
-    assert "unchanged" in live.cluster.apply(manifest(replicas=2))
+    assert "unchanged" in live.cluster.apply(manifest(replicas=2, **live.pins()))
     live.reconciled()
     assert versions() == before
 

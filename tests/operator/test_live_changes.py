@@ -63,15 +63,6 @@ def test_the_switch_is_confirmed_to_somebody_who_cannot_reach_the_pods(live):
     assert live.caches()
 
 
-def test_the_switch_for_one_tenant_spares_the_others(live):
-    prompt = live.warmed("zephyr")
-    live.plugin("cache", "off", "chat", "--tenant=acme", "--reason=drill", "--wait")
-    assert not live.caches("acme")
-    live.plugin("cache", "on", "chat", "--tenant=acme", "--wait")
-    assert live.caches("acme")
-    assert live.ask("zephyr", prompt)["hit"]
-
-
 def in_engines(space, count):
     pages = (json.loads(space.admin(pod, "/status")) for pod in space.pods())
     return sum(page["engine"][count] for page in pages)
@@ -81,8 +72,7 @@ def test_a_tenant_purge_waits_for_its_requests_and_its_blocks_and_spares_the_oth
     def goes_on_waiting(count):
         """The operator has asked the pods again since they had the new policy."""
         until(lambda: in_engines(live, count))
-        for _ in range(2):
-            live.reconciled()
+        live.reconciled()
         assert not live.get("CachePurge", "asked")["status"]["drain"]["ended"]
 
     kept, label = live.warmed("zephyr"), tenant_label(live.ring(), "acme")
@@ -120,7 +110,8 @@ def test_a_blocked_tenant_is_refused_and_purged(live):
     assert live.caches("acme")
 
 
-def test_a_tenant_whose_key_is_removed_is_purged(live):
+@pytest.mark.wide
+def test_a_tenant_whose_key_is_removed_is_refused_and_purged(live):
     key = {"Authorization": "Bearer sk-Lv40pQ9sEe7tXk2M"}
     live.put_secret("tenants", {"leaver": "sk-Lv40pQ9sEe7tXk2M"})
     live.poke()

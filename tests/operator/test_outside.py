@@ -11,7 +11,7 @@ import yaml
 
 from devcluster import images
 from devcluster.setup.cache import CHECKOUT, uv
-from tests.operator.space import KEYS, SID, until
+from tests.operator.space import KEYS, until
 from tests.support.processes import running
 
 # The shared pods are deployed first, while there is an operator to do it.
@@ -34,7 +34,6 @@ def test_an_operator_outside_the_cluster_reaches_the_pods_and_keeps_to_its_names
             assert live.ready()["cache"]["confirmed"]
     assert "PolicyChanged" in (tmp_path / "log").read_text()
     assert space.status["observedGeneration"] == -1
-    space.delete(SID)
 
 
 def wheel(folder):

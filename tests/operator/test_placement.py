@@ -38,7 +38,7 @@ def test_no_service_can_take_a_jobs_pod_for_a_server(simulated):
 def test_a_namespace_can_be_deleted_and_the_log_says_what_was_left(space):
     space.deploy(rollout={"drainTimeout": "1s"})  # Kubernetes waits out half the pods' grace
     prefix = space.store_prefix
-    space.close()
+    space.api.call("DELETE", path("Namespace", None, space.name))
     until(lambda: not space.api.get("Namespace", None, space.name))
     assert space.audit("PurgeUnverified")[-1]["details"]["storePrefix"] == f"kv:{prefix}:"
 

@@ -99,6 +99,15 @@ def test_a_blocked_tenant_is_purged_and_starts_cold_when_it_is_let_in_again(spac
     assert not space.ask(prompt=prompt)["hit"]
 
 
+def test_a_tenant_whose_key_is_removed_is_purged(space):
+    space.deploy()
+    space.warmed("acme")
+    space.warmed("zephyr")
+    space.put_secret("tenants", {"acme": None})
+    assert space.ended_purge(tenant="acme")["outcome"] == "Verified"
+    assert labels_in_store(space) == {tenant_label(space.ring(), "zephyr")}
+
+
 def test_a_deleted_resource_is_purged_and_the_record_outlives_it(space):
     space.deploy()
     space.ask()

@@ -16,6 +16,7 @@ from devcluster.setup.programs import program
 from kvseal.core.boundary import tenant_label
 from tests.operator.space import SID, manifest, until
 
+NEW_KEY = {"Authorization": "Bearer sk-Nw93dF4hYu5gBz8C"}
 SECTIONS = {
     part.partition("\n")[0]: "".join(re.findall(r"```sh\n(.*?)```", part, re.DOTALL))
     for part in (CHECKOUT / "docs" / "runbooks.md").read_text().split("\n## ")[1:]
@@ -24,7 +25,7 @@ SECTIONS = {
 
 @pytest.fixture(scope="module")
 def chat(module_space):
-    module_space.deploy()
+    module_space.deploy(**module_space.pins())
     return module_space
 
 
@@ -117,7 +118,7 @@ def test_the_commands_that_only_look_show_what_they_say(chat, follow):
 
 def test_a_model_swap_ends_in_a_purge(chat, follow, tmp_path):
     assert chat.caches()
-    (tmp_path / "old.yaml").write_text(json.dumps(manifest()))
+    (tmp_path / "old.yaml").write_text(json.dumps(manifest(**chat.pins())))
     (tmp_path / "new.yaml").write_text(json.dumps(manifest(model={"uri": "pvc://models/green"})))
     old = chat.revision
     with chat.traffic() as replies:
@@ -149,19 +150,21 @@ def test_a_region_move_waits_for_a_node_there_and_purges_the_old_store(
 
 
 def test_a_leaked_key_stops_working(chat, follow, tmp_path):
-    ring, new = chat.ring(), {"Authorization": "Bearer sk-Nw93dF4hYu5gBz8C"}
+    ring = chat.ring()
     assert chat.caches()
     (tmp_path / "new-key.txt").write_text("sk-Nw93dF4hYu5gBz8C\n")
     follow("Leaked key")
     until(lambda: chat.refusal("acme") == 401)
-    assert not chat.ask(headers=new)["hit"]
+    assert not chat.ask(headers=NEW_KEY)["hit"]
     assert not chat.refusal("zephyr")
     assert chat.ring().identity != ring.identity
 
 
 def test_a_tenant_that_leaves_gets_a_report_of_its_own(chat, follow, tmp_path):
     assert chat.caches("zephyr")
+    assert chat.ask(headers=NEW_KEY)["hit"]
     follow("Tenant off-boarding")
+    assert chat.refusal(headers=NEW_KEY) == 403
     report = read(tmp_path, "off-boarding.json")
     assert report["store"]["entries"] == 0
     assert report["history"]["purges"][-1]["event"] == "PurgeVerified"

@@ -33,6 +33,15 @@ def test_the_switch_stops_reuse_and_caching_resumes_cold(space, switch):
     assert space.caches()
 
 
+def test_the_switch_for_one_tenant_spares_the_others(space):
+    prompt = space.warmed("zephyr")
+    space.plugin("cache", "off", "chat", "--tenant=acme", "--reason=drill", "--wait")
+    assert not space.caches("acme")
+    space.plugin("cache", "on", "chat", "--tenant=acme", "--wait")
+    assert space.caches("acme")
+    assert space.ask("zephyr", prompt)["hit"]
+
+
 @pytest.mark.parametrize("fault", [{"deaf": True}, {"scrubbing": False}], ids=["deaf", "dirty"])
 def test_status_names_a_pod_that_has_not_confirmed_the_switch(space, fault):
     _, behind = space.node.serving()

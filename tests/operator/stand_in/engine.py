@@ -45,8 +45,9 @@ def versions():
 
 
 loaded = versions()
+# With the usual timeout, a busy machine would turn hits into misses.
 store = pod.store_url and Entries.connect(
-    pod.store_url, ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
+    f"{pod.store_url}?timeout=60", ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
 )
 cached, held, faults = set(), [], []
 purged = Counter()  # by tenant label
