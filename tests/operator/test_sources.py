@@ -53,7 +53,7 @@ def test_a_bucket_is_read_once_into_a_cache_claim_adapters_too(space):
     space.claim("downloads")
     model = {
         "uri": "s3://bucket/llm",
-        "adapters": [{"name": "legal", "uri": "s3://bucket/legal"}],
+        "adapters": [{"name": "legal", "uri": "s3://bucket/legal", "tenants": ["*"]}],
         "credentialsSecretName": "s3",
         "cacheClaimName": "downloads",
     }
@@ -96,7 +96,7 @@ def test_a_branch_stays_at_the_commit_that_was_measured_until_a_restart(simulate
 def test_pods_look_in_a_cache_claim_for_the_files_that_were_measured(simulated):
     space = simulated
     space.create("PersistentVolumeClaim", "downloads")
-    adapter = {"name": "legal", "uri": "s3://bucket/blue"}
+    adapter = {"name": "legal", "uri": "s3://bucket/blue", "tenants": ["*"]}
     model = {"uri": "s3://bucket/red", "adapters": [adapter], "cacheClaimName": "downloads"}
     revision = space.deploy(model=model)["revision"]
     red, blue = (fingerprint(space.models / flavour) for flavour in ("red", "blue"))
