@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import urllib3
 
+from devcluster.client import CommandFailed
+from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator.cluster.api import ApiError
 from kvseal_operator.manifests import pod as pod_manifest
-from tests.operator.space import SID, manifest, until
+from tests.operator.space import KEYS, SID, manifest, merged, until
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/secureinferencedeployments.kvseal.io"
 
@@ -134,6 +137,8 @@ def test_a_stored_resource_without_tenants_keeps_its_pods_its_switch_and_its_pur
     stored.edit(engine={"args": ["--dtype=half"]})
     message = stored.reaches("Stalled", "AdapterTenantsMissing")
     assert "spec.model.adapters[0].tenants: required; add" in message
+    with pytest.raises(CommandFailed, match="tenants: required"):
+        stored.plugin("restart", "chat")
     assert stored.caches()
     assert "Verified" in stored.plugin("purge", "chat", "--tenant=acme", "--reason=x", "--wait")
     stored.plugin("cache", "off", "chat", "--reason=x", "--wait")
@@ -154,6 +159,25 @@ def test_pods_that_cannot_enforce_tenants_are_named_until_they_are_restarted(sto
     stored.plugin("restart", "chat", "--wait")
     stored.until(lambda: not stored.status["warnings"])
     assert allowed(stored) == {stored.revision: ["acme"]}
+
+
+@pytest.mark.cluster
+def test_a_real_gate_serves_an_adapter_to_its_tenants_alone_and_follows_a_change(space):
+    def statuses():
+        def status(key):
+            body, headers = {"model": "legal", "prompt": "x"}, {"Authorization": f"Bearer {key}"}
+            return urllib3.request("POST", space.url, json=body, headers=headers).status
+
+        return {tenant: status(key) for tenant, key in KEYS.items()}
+
+    pin = fingerprint(space.models / "green").weights
+    space.deploy(**merged(space.pins(), {"model": legal("acme", sha256=pin)}))
+    pods = space.lifetimes()
+    assert statuses() == {"acme": 200, "zephyr": 404}
+    space.edit(model=legal("zephyr", sha256=pin))
+    space.ready()
+    assert statuses() == {"acme": 404, "zephyr": 200}
+    assert space.lifetimes() == pods
 
 
 @pytest.mark.cluster

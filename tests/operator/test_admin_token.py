@@ -9,6 +9,7 @@ from aiohttp import TCPConnector
 from aiohttp.test_utils import TestClient, TestServer
 
 from devcluster.client import OPERATOR_NAMESPACE
+from kvseal.core.boundary import tenant_label
 from kvseal_operator.cluster.api import ApiError
 from kvseal_operator.main import JsonLines
 from kvseal_operator.reconcile import health
@@ -103,8 +104,8 @@ def test_an_operator_with_no_token_shows_its_metrics_only_to_localhost():
 
 @pytest.mark.cluster
 def test_a_pod_of_another_namespace_learns_nothing_from_an_admin_port(shared_space, space):
-    assert shared_space.caches()
-    pod = shared_space.pods()[0]
+    pod = shared_space.get("Pod", shared_space.ask("acme", "a new prompt")["pod"])
+    label = tenant_label(shared_space.ring(), "acme")
     operator = next(
         found
         for found in space.api.list("Pod", OPERATOR_NAMESPACE)
@@ -124,9 +125,9 @@ def test_a_pod_of_another_namespace_learns_nothing_from_an_admin_port(shared_spa
     statuses, bodies = zip(*json.loads(space.cluster.kubectl("logs", "visit")), strict=True)
 
     assert statuses == (403, 403, 403, 200, 200, 200)
-    assert ['tenant="' in body for body in bodies] == [False] * 3 + [True, False, False]
+    assert [label in body for body in bodies[:4]] == [False, False, False, True]
     # The operator asks directly, and the plugin through the API server.
-    assert shared_space.ready()["tenantsSeen"]
+    assert shared_space.ready()["cache"]["confirmed"]
     made = shared_space.cluster.kvseal("report", "chat", "--no-scan", "-o=json")
     assert len(json.loads(made)["rejects"]) == len(shared_space.pods())
     events = json.dumps(shared_space.list("Event"))

@@ -83,7 +83,10 @@ def _promote(args: argparse.Namespace) -> None:
 
 def _restart(args: argparse.Namespace) -> None:
     target = Target(args)
-    stall = state_of(target.read())
+    before = target.read()
+    if missing := before.spec.model.missing_tenants():
+        raise KvsealError(f"no new revision can be made yet: {'; '.join(missing)}")
+    stall = state_of(before)
     request = target.request(names.RESTART)
 
     def progress() -> str | None:
