@@ -2,9 +2,9 @@ import pytest
 
 from kvseal.core.boundary import tenant_label
 from tests.gate.rig import ACME, CHAT, HELLO
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 def line_of(gate, reply):

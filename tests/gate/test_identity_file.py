@@ -6,9 +6,9 @@ import pytest
 
 from tests.gate.rig import ACME, started
 from tests.gate.test_tokens import FLAGS, issuer, token
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 def write(file, *flags):

@@ -5,9 +5,9 @@ from kvseal.cli import main
 from kvseal.core.boundary import tenant_label
 from kvseal.gate.identity import key_file
 from tests.gate.rig import ACME
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from kvseal.gate.redaction import EventRedactor, Redactor
 from kvseal.gate.relay import MAX_ERROR_BYTES
 from tests.gate.rig import ACME, CHAT, COMPLETIONS, HELLO, started
 from tests.gate.stand_in import ANSWER
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 def outcome(gate):

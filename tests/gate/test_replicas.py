@@ -19,9 +19,9 @@ from tests.gate.streaming import RESUMABLE, after, numbered, numbers, read_event
 from tests.gate.test_resume import ANOTHERS, GONE, abandoned, feed, refusal
 from tests.gate.test_stored import fetch, inputs, respond
 from tests.gate.test_tls import issue
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 @pytest.fixture(scope="module")

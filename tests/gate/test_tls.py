@@ -5,9 +5,9 @@ import pytest
 import trustme
 
 from tests.gate.rig import started
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
-from tests.support.processes import eventually
 
 
 def issue(folder):
