@@ -37,9 +37,9 @@ def run(python, folder, env, path, scratch, *args):
     report.touch()
     with running([*command, *shlex.split(os.environ.get("INSIDE", ""))], log, env) as process:
         status = process.wait()
-    print(log.read_text())
     if faults := _faults([json.loads(line) for line in report.read_text().splitlines()], status):
         pytest.fail("\n".join([*faults, "", log.read_text()]), pytrace=False)
+    print(log.read_text())
 
 
 def _faults(events, status):

@@ -154,7 +154,7 @@ class OfficialClients:
         ask |= {"extra_body": {"temperature": 0}}
         messages, forced = said("Paint it."), {"type": "tool", "name": "paint"}
         reply = a.anthropic.messages.create(
-            **ask, messages=messages, tool_choice=forced, max_tokens=64
+            **ask, messages=messages, tool_choice=forced, max_tokens=256
         )
         call = reply.content[-1]
         assert call.input["colour"] in ("red", "blue")

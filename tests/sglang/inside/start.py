@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import gc
-import io
 import logging
 import re
 import sys
@@ -151,25 +150,26 @@ def test_a_stock_core_quotes_requests_in_its_log(stock):
     assert all(quoted(stock))
 
 
-def printed_as_the_pool_runs_out(core):
-    """SGLang then prints its tree, which has the length of each prompt in it."""
-    core.run("first", tokens(45))
-    cache = core.scheduler.tree_cache
-    with (
-        mock.patch.object(allocation, "evict_from_tree_cache"),
-        contextlib.redirect_stdout(printed := io.StringIO()),
-        pytest.raises(RuntimeError, match="Out of memory"),
-    ):
-        allocation.alloc_token_slots(cache, 1 << 20)
-    return printed.getvalue()
+@pytest.fixture
+def printed_as_the_pool_runs_out(capfd):
+    def printed(core):
+        core.run("first", tokens(45))
+        with (
+            mock.patch.object(allocation, "evict_from_tree_cache"),
+            pytest.raises(RuntimeError, match="Out of memory"),
+        ):
+            allocation.alloc_token_slots(core.scheduler.tree_cache, 1 << 20)
+        return re.findall(r"\[\d+\] (\d+) full_lock", "".join(capfd.readouterr()))
+
+    return printed
 
 
-def test_a_pool_that_runs_out_does_not_print_the_tree(core):
-    assert printed_as_the_pool_runs_out(core) == ""
+def test_a_pool_that_runs_out_does_not_print_the_tree(core, printed_as_the_pool_runs_out):
+    assert printed_as_the_pool_runs_out(core) == []
 
 
-def test_a_stock_pool_that_runs_out_prints_the_lengths_of_what_it_has_cached(stock):
-    assert re.search(r"\] 32 .*\n.*\] 12 ", printed_as_the_pool_runs_out(stock))
+def test_a_stock_pool_that_runs_out_prints_the_cached_lengths(stock, printed_as_the_pool_runs_out):
+    assert {"32", "12"} <= set(printed_as_the_pool_runs_out(stock))
 
 
 def test_the_name_of_a_page_in_the_store_never_changes():

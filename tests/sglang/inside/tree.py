@@ -4,6 +4,7 @@ import contextlib
 import random
 from unittest import mock
 
+import pytest
 from sglang.srt.managers import scheduler
 
 from kvseal import Keyring
@@ -189,15 +190,9 @@ def test_a_stock_core_leaves_a_flushed_prompt_in_host_memory(stock_with_hicache)
     assert set(host.kv_buffer.unique().tolist()) >= set(prompt)
 
 
-def test_no_history_mixes_tenants_or_leaves_a_purged_token(core):
-    for seed in range(4):
-        try:
-            _live_through(core, random.Random(seed))
-        except Exception as error:
-            raise AssertionError(f"seed {seed}") from error
-
-
-def _live_through(core, chance):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.wide) for n in (1, 2, 3))])
+def test_no_history_mixes_tenants_or_leaves_a_purged_token(core, seed):
+    chance = random.Random(seed)
     tenants = {name: tokens(48) for name in ("acme", "zephyr", "orbit")}
     generations, aborted, purged = dict.fromkeys(tenants, 0), set(), set()
     policy = {}
@@ -229,4 +224,3 @@ def _live_through(core, chance):
     assert all(core.is_sound(name) for name in core.prompts.keys() - aborted)
     assert not core.held() & purged
     assert core.tick()["fault"] is None
-    core.forget()
