@@ -191,8 +191,10 @@ VLLM = Flavour(
     blocks=8,
     env=engine_env,
     inspectable=inspectable,
-    first=lambda path, log, env: serving(launcher(path), path, log, env | ONE_PROCESS),
-    second=lambda path, log, env: serving(launcher(path, "--enable-prompt-embeds"), path, log, env),
+    first=lambda path, log, env: serving(launcher(path), path, log, env),
+    second=lambda path, log, env: serving(
+        launcher(path, "--enable-prompt-embeds"), path, log, env | ONE_PROCESS
+    ),
     stock=lambda path, log, env: serving(stock(path), path, log, env | ONE_PROCESS | STOCK_ROUTES),
     flush="/reset_prefix_cache",
     stop_field="stop_reason",
