@@ -29,6 +29,7 @@ def env_of(container):
     return {entry["name"]: entry.get("value", "127.0.0.1") for entry in container["env"]}
 
 
+@pytest.mark.wide  # it needs the model from the hub
 def test_the_stamps_are_the_models(example):
     env, measured = env_of(example[2]), fingerprint(model_folder())
     assert env["KVSEAL_WEIGHTS_SHA256"] == measured.weights

@@ -22,11 +22,11 @@ from tests.gate.family import family
 from tests.gate.rig import ACME, CHAT, HELLO, finish, started, unstarted
 from tests.support.processes import eventually, running
 
+pytestmark = pytest.mark.engine
+
 # Every command imports argparse. This one never ends, and swallows what is raised in it.
 STUCK_IMPORT = """
 import contextlib, time
-
-pytestmark = pytest.mark.engine
 print("importing", flush=True)
 while True:
     with contextlib.suppress(BaseException):

@@ -16,6 +16,8 @@ from tests.gate.family import family, is_running
 from tests.gate.rig import Client
 from tests.support.processes import eventually, running
 
+pytestmark = pytest.mark.engine
+
 # It stands for the engine's Python.
 PYTHON = f"""#!{sys.executable}
 import json, os, signal, sys
@@ -23,8 +25,6 @@ if sys.argv[1] == "-c":
     sys.exit(print("0.1"))
 sys.path.append({str(Path(__file__).parent)!r})
 from stand_in import StandIn
-
-pytestmark = pytest.mark.engine
 with open("launched.json", "w") as file:
     json.dump({{"words": sys.argv[1:], "env": dict(os.environ)}}, file)
 StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")))
