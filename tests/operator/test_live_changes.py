@@ -58,6 +58,7 @@ def test_the_switch_is_confirmed_to_somebody_who_cannot_reach_the_pods(live):
     prompt = live.warmed()
     live.plugin("cache", "off", "chat", "--reason=drill", "--wait", "--timeout=2m", "--as=on-call")
     assert not any(live.ask(prompt=prompt)["hit"] for _ in range(6))
+    live.confirmed(enabled=False)
     live.plugin("cache", "on", "chat", "--wait")
     assert not live.ask(prompt=prompt)["hit"]
     assert live.caches()
