@@ -78,7 +78,7 @@ FAULTS = [
 ]
 
 
-def check(folder, series, query, alert):
+def check(folder, series, query, alert, every="1m"):
     where = 'namespace="team",resource="chat",pod="chat-1"'
     given = [
         {"series": re.sub(r"\{|$", f"{{{where},", name, count=1).rstrip("}") + "}", "values": value}
@@ -91,7 +91,8 @@ def check(folder, series, query, alert):
         "input_series": given,
         "promql_expr_test": [asked | {"exp_samples": expected}],
     }
-    (folder / "case.yaml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": [case]}))
+    whole = {"rule_files": [str(RULES)], "evaluation_interval": every, "tests": [case]}
+    (folder / "case.yaml").write_text(yaml.dump(whole))
     command = [program("promtool"), "test", "rules", folder / "case.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -103,7 +104,8 @@ def test_healthy_running_never_fires_an_alert(tmp_path):
 
 @pytest.mark.parametrize(("alert", "fault"), FAULTS)
 def test_a_fault_fires_its_alert_and_no_other(tmp_path, alert, fault):
-    check(tmp_path, HEALTHY | fault, 'ALERTS{alertstate="firing"}', alert)
+    # Only the end is judged, so fewer evaluations will do.
+    check(tmp_path, HEALTHY | fault, 'ALERTS{alertstate="firing"}', alert, every="3m")
 
 
 def test_every_alert_is_tested_documented_and_has_a_runbook():
