@@ -16,6 +16,8 @@ from tests.gate.rig import COMPLETIONS, MESSAGES, RESPONSES
 from tests.gate.streaming import RESUMABLE, after, read_events
 from tests.support.processes import eventually
 
+# Or the tiny model talks on after its call. Token 1 is its end of text.
+END_AT_ONCE = {"1": 100}
 COLOURS = {
     "type": "object",
     "properties": {"colour": {"enum": ["red", "blue"]}},
@@ -137,7 +139,9 @@ class OfficialClients:
         tool = {"type": "function", "function": function}
         ask, messages = {"model": MODEL, "tools": [tool], "temperature": 0}, said("Paint it.")
         forced = {"type": "function", "function": {"name": "paint"}}
-        reply = a.openai.chat.completions.create(**ask, messages=messages, tool_choice=forced)
+        reply = a.openai.chat.completions.create(
+            **ask, messages=messages, tool_choice=forced, logit_bias=END_AT_ONCE
+        )
         [call] = reply.choices[0].message.tool_calls
         assert json.loads(call.function.arguments)["colour"] in ("red", "blue")
         messages += [
@@ -154,9 +158,9 @@ class OfficialClients:
         ask |= {"extra_body": {"temperature": 0}}
         messages, forced = said("Paint it."), {"type": "tool", "name": "paint"}
         reply = a.anthropic.messages.create(
-            **ask, messages=messages, tool_choice=forced, max_tokens=256
+            **ask, messages=messages, tool_choice=forced, max_tokens=128
         )
-        call = reply.content[-1]
+        [call] = [block for block in reply.content if block.type == "tool_use"]
         assert call.input["colour"] in ("red", "blue")
         result = {"type": "tool_result", "tool_use_id": call.id, "content": "ok"}
         messages += [{"role": "assistant", "content": reply.content}, *said([result])]
