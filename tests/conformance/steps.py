@@ -43,11 +43,11 @@ def counted(engine, name, env, tenant):
 
 
 @contextlib.contextmanager
-def in_flight(engine, prompt, salt, name=None):
+def in_flight(engine, prompt, salt):
     """A stream that runs all the while, and must then end well."""
     with contextlib.ExitStack() as stack:
         with engine.slowly():
-            stream = stack.enter_context(engine.generating(prompt, salt, 3 * BLOCK, name))
+            stream = stack.enter_context(engine.generating(prompt, salt, 3 * BLOCK))
             yield
         assert b'"finish_reason":"length"' in stream.read()
 
@@ -56,8 +56,8 @@ def steps_of_two_tenants(engine, env, batching):
     """The requests in each step, while each tenant has one."""
     apply(engine, env, batching=batching)
     engine.inspect("take_steps")
-    with in_flight(engine, tokens(3), signed(env, "acme"), name="acme"):
-        engine.complete(tokens(3), signed(env, "zephyr"), max_tokens=3, name="zephyr")
+    with in_flight(engine, tokens(3), signed(env, "acme")):
+        engine.complete(tokens(3), signed(env, "zephyr"), max_tokens=3)
     return engine.inspect("take_steps")
 
 

@@ -163,10 +163,10 @@ class Engine(Inspected):
         )
 
     @contextlib.contextmanager
-    def generating(self, prompt, salt, max_tokens, name=None):
+    def generating(self, prompt, salt, max_tokens):
         """A stream that has begun. To leave is to hang up."""
         body = {"prompt": prompt, "cache_salt": salt, "max_tokens": max_tokens, "stream": True}
-        with self.response("/v1/completions", body | {"ignore_eos": True}, name) as response:
+        with self.response("/v1/completions", body | {"ignore_eos": True}) as response:
             assert response.readline().startswith(b"data:")
             yield response
 
