@@ -9,7 +9,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from kvseal.blocks.lifetime import UNREADABLE, Terms
+from kvseal.blocks.lifetime import ORDERED, UNREADABLE, Terms
 from kvseal.core.encoding import encode
 from kvseal.core.pod import Pod
 from kvseal.engines.budget import Budget
@@ -59,7 +59,7 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
             terms.policy,
             terms.ring and terms.ring.identity,
         ):
-            self.staging.mark_stale()
+            self.staging.mark_stale(lambda salt, identity: terms.bar(salt, identity) in ORDERED)
 
     def stop_saving(self) -> None:
         """After a violation, nothing says which pages on their way here are sound."""
@@ -74,6 +74,8 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         self, names: Sequence[str], slots: torch.Tensor, _: object = None
     ) -> list[bool]:
         addresses, pages, loaded = self._addresses(names), self.staging.pages(slots), 0
+        if addresses and (ring := self._terms.ring):
+            self.staging.note_load(pages, addresses[0].salt, ring.identity)
         while loaded < len(addresses):
             wanted = addresses[loaded : loaded + self._batch]
             count = self._load(wanted, pages[loaded:])
