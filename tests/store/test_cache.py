@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy
 import pytest
 
-from kvseal import Boundary, ConfigError, SealedCache
+from kvseal import Boundary, ConfigError, Keyring, SealedCache
+from kvseal.core.boundary import tenant_label
 from kvseal.core.envelope import PIECE_BYTES
 from kvseal.store.buffers import HUGE_PAGE_BYTES
 from tests.store.rig import ACME, GLOBEX, LONG_EPOCH, TOKENS, counting
@@ -132,8 +133,11 @@ def test_a_reader_of_the_store_finds_no_name_prompt_or_payload(cache, raw):
     everything = b"".join(key.encode() + raw.get(key) for key in raw.keys(""))
     texts = ["acme-corp", "alice-smith", "session-one", "agent-seven", "batch-nine", "glm-5.3"]
     for secret in [*map(str.encode, texts), b"private tensor", array.array("q", TOKENS).tobytes()]:
-        assert secret not in everything
+        # A label has room for eight bytes of a name, and a key spells them in hex.
+        assert secret[:8] not in everything
+        assert secret[:8].hex().encode() not in everything
     label = cache.tenant_label("acme-corp")
+    assert label != tenant_label(Keyring.generate(), "acme-corp")
     assert re.fullmatch(f"kv:glm:sha256%3Aabc:{label}:0:[0-9a-f]{{64}}", *raw.keys())
 
 
