@@ -18,6 +18,7 @@ from kvseal.blocks.report import Status
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines import fatal, self_test
+from kvseal.engines.logs import Redaction
 from kvseal.engines.self_test import Core, Failed, Inconclusive, Link
 from kvseal.engines.verification import Verification
 
@@ -38,10 +39,14 @@ def self_test_seconds() -> int:
 
 
 class Watch:
-    def __init__(self, link: Link, pod: Pod, verification: Verification) -> None:
+    def __init__(
+        self, link: Link, pod: Pod, verification: Verification, redaction: Redaction | None = None
+    ) -> None:
+        """`redaction` is installed at the last moment before a request can be admitted."""
         self.pod = pod
         self._link = link
         self._verification = verification
+        self._redaction = redaction
         self._interval = self_test_seconds()
         self._cores: list[Status] = []
         self._passed = False
@@ -127,6 +132,8 @@ class Watch:
             why = error if isinstance(error, Inconclusive) else type(error).__name__
             log.warning("the self-test was inconclusive, and will be run again: %s", why)
             return "inconclusive"
+        if self._redaction:
+            self._redaction.install()
         self._passed = True
         metrics.SELF_TEST_PASSED.set_to_current_time()
         log.info("the self-test passed in %.1f s", time.monotonic() - started)

@@ -17,6 +17,7 @@ from kvseal.engines import fatal
 from kvseal.engines.verification import Verification
 from kvseal.engines.vllm import admission, endings, resolved
 from kvseal.engines.vllm.link import Link
+from kvseal.engines.vllm.redaction import REDACTION
 from kvseal.engines.vllm.settings import VLLM
 from kvseal.engines.watch import Watch
 
@@ -57,7 +58,7 @@ def serve(args: Sequence[str], pod: Pod, verification: Verification) -> None:
         load(engine, vllm_config, *args, **kwargs)
         try:
             verification.finish()
-            watch = Watch(Link(engine), pod, verification)
+            watch = Watch(Link(engine), pod, verification, REDACTION)
             with VLLM.hooking("API server"):
                 admission.guard(engine, watch)
                 endings.note_stop_strings(engine.output_processor)
@@ -70,6 +71,7 @@ def serve(args: Sequence[str], pod: Pod, verification: Verification) -> None:
     # Should a later vLLM go round this, nothing opens, and the middleware answers 503.
     AsyncLLM.__init__ = load_checked
     _take_sigterm_back()
+    REDACTION.install_in_children()
     # The command line is the one interface that stays put from one release to the next.
     sys.argv = ["vllm", "serve", *args]
     vllm_main()
