@@ -9,6 +9,5 @@ from devcluster.setup.parts import parts_for
 def needed_for(purpose: str) -> list[Part]:
     if purpose == "unit":
         return [TORCH_WHEEL]
-    if purpose == "cluster":
-        return [part for part in parts_for("demo") if part is not MODELS]
-    return parts_for(purpose)
+    parts = parts_for("test" if purpose == "test" else "demo")
+    return [part for part in parts if part is not MODELS or purpose == "demo"]

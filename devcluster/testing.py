@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from devcluster.images import MODEL_INFOS
+from devcluster.needs import needed_for
 from devcluster.setup.engine import ENGINE, install_torch_here
-from devcluster.setup.parts import parts_for
 
 
 class Selection(NamedTuple):
@@ -52,7 +52,7 @@ def _install_parts() -> None:
     with ThreadPoolExecutor(1) as beside:
         # This builds the engine first, which takes the cores while the rest wait for the network.
         engine = beside.submit(MODEL_INFOS.ensure)
-        for part in parts_for("test"):
+        for part in needed_for("test"):
             if part is not ENGINE:
                 part.ensure()
         engine.result()

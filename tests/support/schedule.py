@@ -17,7 +17,19 @@ from tests.support.tiers import tier_of
 MOST_ENGINES = 3 if memory_gb() >= MEMORY_GB + 4 else 2
 # How many engines each group has alive at once, longest group first: one that began late would
 # keep the other workers waiting. A group that is not named has one engine, and comes after these.
-GROUPS = {"demo": 2, "e2e": 2, "operator": 0}
+GROUPS = {
+    "demo": 2,
+    "e2e": 2,
+    "operator": 0,
+    "sglang-engine": 1,
+    "vllm-engine": 1,
+    "sglang-gate": 1,
+    "gate-engines": 1,
+    "vllm-pooling": 1,
+    "litellm": 0,
+    "transformers": 0,
+    "fetch": 0,
+}
 # A test in one of these folders counts as one engine, even if it is in no group.
 ENGINE_FOLDERS = ("tests/vllm/", "tests/sglang/")
 
@@ -28,14 +40,10 @@ def group_of(item):
 
 
 def turn_of(item):
-    """Single tests that need no place come last, and fill the gaps."""
-    group = group_of(item)
-    return (
-        tier_of(item) != "unit",
-        [group != name for name in GROUPS],
-        not group,
-        not engines_of(item),
-    )
+    """What needs neither an engine nor a cluster comes last, and fills the gaps."""
+    group, tier = group_of(item), tier_of(item)
+    is_light = tier == "engine" and not engines_of(item)
+    return tier != "unit", is_light, [group != name for name in GROUPS], not group
 
 
 def engines_of(item):
