@@ -72,7 +72,7 @@ def run(folder, source, *args):
 
 
 def test_a_unit_test_that_starts_a_process_fails_and_the_slower_tiers_do_not_run(tmp_path):
-    done = run(tmp_path, SLOW_THEN_UNIT, "--numprocesses=1", "-m", "unit or engine")
+    done = run(tmp_path, SLOW_THEN_UNIT, "--numprocesses=1")
     assert done.returncode != 0
     assert "a unit test starts no process" in done.stdout
     assert [name for name in ("slow", "quick", "also") if (tmp_path / name).exists()] == ["also"]

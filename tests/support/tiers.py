@@ -28,8 +28,7 @@ def pytest_configure(config):
     for tier, meaning in TIERS.items():
         config.addinivalue_line("markers", f"{tier}: {meaning}")
     config.addinivalue_line("markers", "wide: a wide matrix or a long run; `make test` omits it")
-    if config.option.markexpr.startswith("unit"):
-        sys.addaudithook(_refuse_processes)
+    sys.addaudithook(_refuse_processes)
 
 
 def pytest_itemcollected(item):
