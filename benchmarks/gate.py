@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import wire
 from benchmarks.measure import FEWEST_TURNS, KIB, MIB, Row
 from devcluster.setup.web import nginx
+from kvseal.gate.identity.issuing import new_key
 from tests.gate.rig import ACME, unstarted
 from tests.support.processes import eventually, free_port, listening, running
 
@@ -21,6 +22,7 @@ ALLOWED_DELAY = 0.002
 BUSY_STREAMS, TOKENS_A_TURN = 64, 50
 OPEN_STREAMS, ALLOWED_MEMORY = 2000, 300 * MIB
 EARLY_TOKENS = 40
+KEY_FILES, IDLE_SECONDS, ALLOWED_IDLE, ALLOWED_REVOCATION = 10_000, 10, 0.02, 2
 RESUMABLE = "X-Kvseal-Resumable: true"
 NGINX = """
 daemon off;
@@ -66,7 +68,43 @@ def rows(seconds):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     nginx()  # its installer has an event loop of its own
-    return asyncio.run(_rows(seconds))
+    return [*asyncio.run(_rows(seconds)), *_many_keys(seconds)]
+
+
+def _many_keys(seconds):
+    """An idle gate with a file for each of many tenants, and how soon it refuses a revoked key."""
+    with unstarted() as rig:
+        keys = [new_key() for _ in range(KEY_FILES)]
+        for number, key in enumerate(keys):
+            (rig.keys / f"tenant-{number}").write_text(key)
+        with running([*rig.command, *rig.identity], rig.log, rig.env) as process:
+            eventually(lambda: rig.admin("/healthz").status == 200)
+            gate, shares, delays = Proxy(process.pid, rig.port), [], []
+            for _ in _turns(seconds):
+                before = gate.cpu_seconds()
+                time.sleep(IDLE_SECONDS)
+                shares.append((gate.cpu_seconds() - before) / IDLE_SECONDS)
+            for number, _ in enumerate(_turns(seconds)):
+                began = time.monotonic()
+                (rig.keys / f"tenant-{number}").write_text(new_key())
+                eventually(lambda at=number: rig.ask(key=keys[at]).status == 401, interval=0.01)
+                delays.append(time.monotonic() - began)
+    return [
+        Row(
+            f"gate: share of a core while idle, with {KEY_FILES:,} key files",
+            f"{statistics.median(shares):.1%}",
+            f"limit {ALLOWED_IDLE:.0%}",
+            [share / ALLOWED_IDLE for share in shares],
+            at_most=1,
+        ),
+        Row(
+            "gate: the same, from revoking a key to its refusal",
+            f"{statistics.median(delays):.2f} s",
+            f"limit {ALLOWED_REVOCATION} s",
+            [delay / ALLOWED_REVOCATION for delay in delays],
+            at_most=1,
+        ),
+    ]
 
 
 async def _rows(seconds):

@@ -65,7 +65,11 @@ spec:
             resources:
               requests: {cpu: 100m, memory: 256Mi}
               limits: {cpu: "2", memory: 2Gi}
-            readinessProbe: {httpGet: {path: /readyz, port: 8001}, periodSeconds: 2}
+            readinessProbe:
+              httpGet: {path: /readyz, port: 8001}
+              periodSeconds: 1
+              timeoutSeconds: 5
+              failureThreshold: 1
             volumeMounts:
               - {name: socket, mountPath: /kvseal/socket}
               - {name: keys, mountPath: /kvseal/keys, readOnly: true}
