@@ -13,6 +13,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvseal import Boundary, Keyring
+from kvseal.core.keyring import Key
 from kvseal.core.policy import Policy
 from kvseal.core.salt import Salt
 from tests.gate.stand_in import StandIn
@@ -38,6 +39,8 @@ WHOLE = POSTED + b'Content-Length: 14\r\n\r\n{"prompt":"x"}'
 # An epoch that no opening has seen the end of. The share that have is the time over the epoch, so
 # with a mere 2**40 one pair of prompts in 300 would be in two buckets.
 ONE_BUCKET = 2**60
+# Fixed, so that each opening has the same phase in every run.
+FIRST_RING = Keyring(identity=bytes(range(32)), current=Key.generate())
 STAMPS = {
     "model": "smol",
     "weights": "a" * 64,
@@ -159,7 +162,7 @@ class Rig(Client):
         self.keys.mkdir()
         (self.keys / "acme").write_text(ACME)
         (self.keys / "zephyr").write_text(ZEPHYR)
-        self.ring = Keyring.generate()
+        self.ring = FIRST_RING
         self.ring.save(folder / "keyring")
         self.set_policy()
         self.command = [
@@ -182,7 +185,7 @@ class Rig(Client):
         }
 
     def set_policy(self, **settings):
-        (self.folder / "draft").write_bytes(Policy(**settings).dumps())
+        (self.folder / "draft").write_bytes(Policy(**{"epoch": ONE_BUCKET} | settings).dumps())
         (self.folder / "draft").replace(self.folder / "policy")
 
     def replace_ring(self):
@@ -223,7 +226,7 @@ def started(
             rig.ring, rig.tls = replica_of.ring, replica_of.tls
         rig.command[:1] = [*under, sys.executable, "-c", WITH_LIMITS.format(BRISK | (limits or {}))]
         rig.identity = identity or rig.identity
-        rig.engine = StandIn(rig.folder / "engine.sock", adapters)
+        rig.engine = StandIn(rig.folder / "engine.sock", adapters=adapters)
         try:
             with running(
                 [*rig.command, *rig.identity, *arguments], rig.log, rig.env

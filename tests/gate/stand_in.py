@@ -81,8 +81,8 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, path, adapters=()):
-        self.adapters = adapters
+    def __init__(self, path, model="smol", adapters=()):
+        self.models = [model, *adapters]
         super().__init__(str(path), Exchange)
         self._connections = weakref.WeakSet()
         self.reset()
@@ -98,7 +98,7 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
         )
 
     def listing(self):
-        names = enumerate(["smol", *self.adapters])
+        names = enumerate(self.models)
         return json.dumps({"data": [{"id": name, "root": f"/{n}"} for n, name in names]}).encode()
 
     def stream(self, *chunks):

@@ -49,7 +49,7 @@ def test_the_gate_serves_with_only_what_its_container_is_given(example):
         rig.keys.replace(mounts["tenants"])
         rig.ring.save(mounts["keys"] / "keyring.json")
         (mounts["policy"] / "policy.json").write_text(policy)
-        engine = StandIn(mounts["socket"] / "engine.sock")
+        engine = StandIn(mounts["socket"] / "engine.sock", env_of(gate)["KVSEAL_MODEL"])
         command = [rig.command[0], *gate["command"][1:], *map(here, gate["args"])]
         command += ["--host=127.0.0.1", f"--port={rig.port}", f"--admin-port={rig.admin_port}"]
         env = {name: here(value) for name, value in env_of(gate).items()}

@@ -9,11 +9,11 @@ from kvseal.core.policy import Policy
 from kvseal.gate.names import joined
 from kvseal.gate.salting import salt_of
 from kvseal.gate.screening import opening
-from tests.gate.rig import COMPLETIONS, HELLO, STAMPS, ZEPHYR
+from tests.gate.rig import COMPLETIONS, FIRST_RING, HELLO, STAMPS, ZEPHYR
 
 pytestmark = pytest.mark.engine
 
-RING = Keyring.generate()
+RING = FIRST_RING
 SYSTEM = {"role": "system", "content": "Be brief. " * 100}
 
 

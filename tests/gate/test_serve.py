@@ -27,7 +27,7 @@ sys.path.append({str(Path(__file__).parent)!r})
 from stand_in import StandIn
 with open("launched.json", "w") as file:
     json.dump({{"words": sys.argv[1:], "env": dict(os.environ)}}, file)
-StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")))
+StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")), "model")
 signal.pause()
 """
 

@@ -14,7 +14,6 @@ from kvseal.core.errors import ConfigError
 from kvseal.gate.identity import jwks
 from kvseal.gate.names import joined
 from tests.gate.rig import started
-from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
 
@@ -142,12 +141,16 @@ def test_a_file_of_keys_rolls_over_with_no_restart(gate):
 
 
 def test_a_new_key_at_the_url_is_fetched_when_a_token_names_it():
-    with issuer() as server, started(identity=[*FLAGS, "--jwks-url", server.url]) as gate:
+    limits = {"identity.jwks.RETRY_SECONDS": 0}
+    with (
+        issuer() as server,
+        started(identity=[*FLAGS, "--jwks-url", server.url], limits=limits) as gate,
+    ):
         assert gate.salt(key=token()).boundary_digest == gate.digest("ada")
         server.keys = key_set(new=NEW)
-        eventually(lambda: gate.ask(key=token(NEW, "new")).status == 200)
-        assert gate.ask(key=token()).status == 401
+        assert gate.ask(key=token(NEW, "new")).status == 200
         assert server.asked == 2
+        assert gate.ask(key=token()).status == 401
 
 
 def test_keys_are_refreshed_and_outlast_an_outage_but_not_for_ever():
