@@ -52,6 +52,7 @@ def test_the_gate_serves_with_only_what_its_container_is_given(example):
         engine = StandIn(mounts["socket"] / "engine.sock", env_of(gate)["KVSEAL_MODEL"])
         command = [rig.command[0], *gate["command"][1:], *map(here, gate["args"])]
         command += ["--host=127.0.0.1", f"--port={rig.port}", f"--admin-port={rig.admin_port}"]
+        command += [f"--replica-port={rig.replica_port}"]
         env = {name: here(value) for name, value in env_of(gate).items()}
         try:
             with running(command, rig.log, env):
