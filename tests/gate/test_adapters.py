@@ -114,3 +114,8 @@ def test_the_file_is_read_as_editors_save_it(encoding):
 def test_a_file_of_another_form_is_refused(text):
     with pytest.raises(ConfigError, match=r"JSON object"):
         AdapterTenants.loads(text.encode())
+
+
+def test_a_slip_in_the_file_is_named_by_its_place():
+    with pytest.raises(ConfigError, match="line 2, column 1"):
+        AdapterTenants.loads(b'{"a": []\n"b": []}')

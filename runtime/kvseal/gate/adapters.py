@@ -26,6 +26,9 @@ class AdapterTenants:
     def loads(cls, data: bytes) -> Self:
         try:
             document = json.loads(data, object_pairs_hook=unambiguous)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, column {error.colno}"
+            raise ConfigError(f"it is not JSON at {where}; write {FORM}") from None
         except (ValueError, RecursionError):
             document = None
         if not isinstance(document, dict) or not all(map(_is_names, document.values())):
