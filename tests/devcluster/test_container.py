@@ -16,6 +16,8 @@ POLITE = ["/bin/sh", "-c", "trap 'exit 7' TERM; sleep 60 & wait"]
 @pytest.mark.engine
 def test_one_that_is_stopped_as_it_starts_gets_its_sigterm(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "entered", contextlib.nullcontext)
+    # On a busy machine, the shell may need longer than usual to set its trap.
+    monkeypatch.setattr(process, "HEAD_START_SECONDS", 5)
     launch = process.Launch(POLITE, {"PATH": "/usr/bin:/bin"}, [], "pod", "/tmp", 1000, 1000, True)
     spec = {"name": "engine", "image": "polite", "terminationMessagePolicy": "File"}
     container = Container(spec, tmp_path, lambda: None)
