@@ -21,6 +21,8 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 BAD_SALT = "cache_salt is missing, or was not signed for this revision; send requests to the gate"
 SALT_REFUSED = (b"x-kvseal-salt", b"refused")
+# In the scope of a request that was admitted: its body, parsed.
+DOCUMENT = "kvseal.document"
 
 _admitted: ContextVar[object] = ContextVar("admitted")
 
@@ -42,15 +44,16 @@ class Admission:
             return await _unavailable(send, "the engine has not passed kvseal's self-test")
         route = scope["method"], scope["path"]
         if route == ("GET", "/kvseal/status") and (status := watch.status()):
-            return await _answer(send, HTTPStatus.OK, status)
+            return await answer(send, HTTPStatus.OK, json.dumps(status).encode())
         # An engine that is out of service must still be able to say why.
         if route != ("GET", "/metrics") and (reason := watch.refusal()):
             return await _unavailable(send, reason)
         if scope["method"] == "GET":
             return await self._app(scope, receive, send)
 
-        body = await _read(receive)
-        salt = _salt_in(body)
+        body = await read(receive)
+        document = scope[DOCUMENT] = _parse(body)
+        salt = document.get("cache_salt")
 
         async def send_marking(message: Message) -> None:
             # The keyring may also change between this check and the engine's.
@@ -62,7 +65,7 @@ class Admission:
             return await refuse(send, HTTPStatus.BAD_REQUEST, BAD_SALT, SALT_REFUSED)
         token = _admitted.set(salt)
         try:
-            return await self._app(scope, _replaying(body, receive), send_marking)
+            return await self._app(scope, replaying(body, receive), send_marking)
         finally:
             _admitted.reset(token)
 
@@ -80,15 +83,15 @@ def is_valid(salt: object, pod: Pod) -> bool:
     return True
 
 
-def _salt_in(body: bytes) -> object:
+def _parse(body: bytes) -> dict[str, Any]:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):
-        return None
-    return document.get("cache_salt") if isinstance(document, dict) else None
+        return {}
+    return document if isinstance(document, dict) else {}
 
 
-async def _read(receive: Receive) -> bytes:
+async def read(receive: Receive) -> bytes:
     parts = []
     while True:
         message = await receive()
@@ -97,7 +100,7 @@ async def _read(receive: Receive) -> bytes:
             return b"".join(parts)
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
+def replaying(body: bytes, receive: Receive) -> Receive:
     unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
@@ -112,10 +115,10 @@ async def _unavailable(send: Send, message: str) -> None:
 
 async def refuse(send: Send, status: HTTPStatus, message: str, *more: tuple[bytes, bytes]) -> None:
     error = {"message": message, "type": status.phrase, "param": None, "code": status.value}
-    await _answer(send, status, {"error": error}, *more)
+    await answer(send, status, json.dumps({"error": error}).encode(), *more)
 
 
-async def _answer(send: Send, status: HTTPStatus, body: object, *more: tuple[bytes, bytes]) -> None:
+async def answer(send: Send, status: int, body: bytes, *more: tuple[bytes, bytes]) -> None:
     headers = [(b"content-type", b"application/json"), *more]
-    await send({"type": "http.response.start", "status": status.value, "headers": headers})
-    await send({"type": "http.response.body", "body": json.dumps(body).encode()})
+    await send({"type": "http.response.start", "status": int(status), "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,6 +1,8 @@
 """What is known of an engine from outside it, where it is not installed."""
 
 import contextlib
+import dis
+import inspect
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -106,3 +108,21 @@ def replace(owner: object, name: str, ours: object) -> None:
     """If the engine had renamed what we replace, ours would never be called."""
     getattr(owner, name)
     setattr(owner, name, ours)
+
+
+def require(owner: object, *names: str) -> None:
+    """Check at the start for what we set, override or look for only later.
+
+    A class has a name if its instances will: as a declared field, or one that `__init__` sets.
+    """
+    for name in names:
+        if not (isinstance(owner, type) and name in _fields(owner)):
+            getattr(owner, name)
+
+
+def _fields(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        yield from inspect.get_annotations(base)
+        if inspect.isfunction(create := inspect.unwrap(vars(base).get("__init__", len))):
+            steps = dis.get_instructions(create)
+            yield from (step.argval for step in steps if step.opname == "STORE_ATTR")

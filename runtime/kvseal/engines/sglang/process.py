@@ -10,6 +10,7 @@ from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.engines import fatal, logs
+from kvseal.engines.grammars import compilers
 from kvseal.engines.kind import replace
 from kvseal.engines.sglang.launcher import BACKEND
 from kvseal.engines.sglang.resolved import UNCHECKED
@@ -34,7 +35,7 @@ def run(*args: Any, **kwargs: Any) -> None:
         scheduler.Scheduler = SealedScheduler
         register_radix_cache_backend(BACKEND, _radix_cache)
         replace(host_pool, "HICACHE_HOST_MEMORY_RESERVE_BYTES", SPARE_HOST_BYTES)
-        _compile_grammars_afresh()
+        compilers.install()
     scheduler.run_scheduler_process(*args, **kwargs)
 
 
@@ -50,12 +51,3 @@ def _radix_cache(context: Any) -> Any:
     if context.enable_hierarchical_cache:
         keys.install(context.server_args)
     return create_unified_radix_cache(context)
-
-
-def _compile_grammars_afresh() -> None:
-    from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
-
-    from kvseal.engines.grammars import turn_xgrammars_cache_off
-
-    turn_xgrammars_cache_off()
-    replace(BaseGrammarBackend, "set_cache", lambda *_: None)

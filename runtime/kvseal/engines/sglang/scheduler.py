@@ -22,7 +22,8 @@ from kvseal.blocks.report import Report, Status, Violation
 from kvseal.core.pod import Pod
 from kvseal.engines import fatal
 from kvseal.engines.admission import BAD_SALT
-from kvseal.engines.sglang import pool, redaction, resolved
+from kvseal.engines.grammars.pace import TOO_SLOW
+from kvseal.engines.sglang import grammars, pool, redaction, resolved
 from kvseal.engines.sglang.batching import Batching, boundary
 from kvseal.engines.sglang.custody import Custody
 from kvseal.engines.sglang.link import Call
@@ -72,6 +73,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         # Every rank comes to the same counts and incidents, so one speaks for all.
         self._report = None if rank else Report(self._ledger, board)
         self._batching = Batching(self)
+        self.grammars = grammars.Grammars(self.grammar_manager, lambda: self._now)
         self._adder = self._in_turn(super().get_prefill_adder_class())
         self._storage = None
         if controller := self.tree_cache.cache_controller:
@@ -118,6 +120,8 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _tick(self) -> Status | None:
         self._ledger.expire()
+        self.grammars.cache.follow(self._ledger.terms)
+        self._end_slow_grammars()
         if self._report is None:
             self._ledger.take_tally()
             return None
@@ -128,6 +132,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def _follow(self, terms: Terms) -> None:
         self._signers.follow(terms.ring)
         self._ledger.follow(terms)
+        self.grammars.cache.follow(terms)
         for request in self._live():
             self._set_apart_if_barred(request)
         if self._storage:
@@ -164,6 +169,15 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             if self._storage and not request.kv.holds_kv:
                 # What was fetched for it goes too.
                 self.tree_cache.finish(request.cache_request_handle, CacheRequestOutcome.ABORT)
+
+    def _end_slow_grammars(self) -> None:
+        running = (one for one in self._live() if not (one.finished() or one.to_finish))
+        if not (constrained := {one.rid: one for one in running if one.grammar is not None}):
+            return
+        # The first rank's clock decides, or the ranks would end different requests.
+        slow = None if self.tp_group.rank_in_group else grammars.too_slow(constrained.values())
+        for request_id in self.tp_group.broadcast_object(slow):
+            constrained[request_id].to_finish = FINISH_ABORT(TOO_SLOW, HTTPStatus.BAD_REQUEST)
 
     # Batches
 

@@ -21,9 +21,10 @@ from sglang.srt.utils import kill_process_tree
 from kvseal.core.errors import KvsealError
 from kvseal.engines import admission, fatal
 from kvseal.engines.admission import Message, Receive, Send
+from kvseal.engines.grammars.middleware import GrammarTrials
 from kvseal.engines.kind import replace
 from kvseal.engines.launcher import Start
-from kvseal.engines.sglang import intake, process, redaction, resolved
+from kvseal.engines.sglang import intake, process, redaction, resolved, trials
 from kvseal.engines.sglang.link import Link
 from kvseal.engines.sglang.settings import SGLANG
 from kvseal.engines.watch import Watch
@@ -55,6 +56,7 @@ def serve(args: Sequence[str], start: Start) -> None:
         _listen_on(start.socket_path)
         _guard(start)
         intake.install(start.adapters)
+        trials.install()
         # It would move the folder, and leave behind the metrics that are already in it.
         replace(engine, "set_prometheus_multiproc_dir", lambda: None)
     # Or the ranks would meet at a TCP port on every address, which takes no key.
@@ -95,16 +97,22 @@ def _listen_on(path: Path) -> None:
     replace(http_server, "_wait_and_warmup", lambda **_: None)
 
 
+def _manager() -> Any:
+    return http_server.get_global_state().tokenizer_manager
+
+
 def _guard(start: Start) -> None:
     app = http_server.app
     lifespan = app.router.lifespan_context
     app.state.kvseal = None
+    # The last is the outermost.
+    app.add_middleware(GrammarTrials, compiler_of=lambda _: trials.Compiler(_manager()))
     app.add_middleware(Admission, watch_of=lambda _: app.state.kvseal)
 
     @contextlib.asynccontextmanager
     async def watched(*args: Any) -> AsyncIterator[None]:
         async with lifespan(*args):
-            manager = http_server.get_global_state().tokenizer_manager
+            manager = _manager()
             with fatal.recording(), SGLANG.hooking("API server"):
                 start.verification.finish()
                 app.state.kvseal = Watch(Link(manager, start.pod), start.pod, start.verification)

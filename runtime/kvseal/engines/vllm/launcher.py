@@ -29,8 +29,10 @@ def main() -> int:
 def _serve(start: Start) -> None:
     # Before the user's flags, which may raise the rank.
     lora = _lora_args(start.adapters) if start.adapters else []
-    from kvseal.engines.vllm import server
+    with VLLM.hooking("API server"):
+        from kvseal.engines.vllm import server, trials
 
+        trials.install()
     own = _own_args(start.pod, start.socket_path)
     args = [str(start.model_dir), *lora, *start.engine_args, *own]
     server.serve(args, start.pod, start.verification)
@@ -51,6 +53,8 @@ def _own_args(pod: Pod, socket_path: Path) -> list[str]:
         f"--scheduler-cls={resolved.SCHEDULER}",
         f"--worker-extension-cls={resolved.WORKER}",
         "--mm-processor-cache-gb=0",
+        # The last is the outermost.
+        "--middleware=kvseal.engines.vllm.trials.GrammarTrials",
         "--middleware=kvseal.engines.vllm.admission.Admission",
         "--enable-prompt-tokens-details",
         "--no-enable-log-requests",

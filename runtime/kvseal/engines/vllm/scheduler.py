@@ -26,8 +26,9 @@ from kvseal.blocks.report import Report, Status, Violation
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines import fatal, logs
+from kvseal.engines.grammars.cache import Holder
 from kvseal.engines.signers import Signers
-from kvseal.engines.vllm import control, endings, resolved, side_caches
+from kvseal.engines.vllm import control, endings, grammars, resolved, side_caches
 from kvseal.engines.vllm.batching import Batching
 from kvseal.engines.vllm.custody import Custody
 from kvseal.engines.vllm.settings import VLLM
@@ -70,12 +71,16 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
         self._may_hit = self.kv_cache_manager.prefix_cache_lookup_enabled
         self.kv_cache_manager.prefix_cache_lookup_enabled = self._may_hit_if_allowed
-        side_caches.compile_grammars_afresh(self.structured_output_manager)
+        self.grammars = grammars.Grammars(self.structured_output_manager, vllm_config)
 
     def tick(self) -> Status:
         """Apply the policy and the clock, and say how far that has got. Called between steps."""
         self.ledger.follow(self._read_terms())
         self.ledger.expire()
+        self.grammars.cache.follow(self.ledger.terms)
+        running = ((one, self._tickets[one.request_id]) for one in self.running)
+        if slow := grammars.too_slow((one, its.owner.salt.tenant_label) for one, its in running):
+            self._end_in_error(slow)
         if self.connector is not None:
             self.connector.retire_saves()
         return self.report.status()
@@ -114,6 +119,8 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         if (verified := self._signers.verify(request.cache_salt)) is None:
             return None
         side_caches.scope_media(request)
+        self.grammars.cache.follow(self.ledger.terms)
+        self.grammars.begin(request, Holder(*verified))
         ticket = self.ledger.admit(request.request_id, *verified)
         self._tickets[request.request_id], self._admitted[request.request_id] = ticket, request
         return ticket

@@ -1,14 +1,13 @@
 """The caches in vLLM's core that the salt does not cover. Each would be a timing channel.
 
-The launcher turns off the media processor's cache, which is in the API process.
+The launcher turns off the media processor's cache, which is in the API process. `grammars` has
+the rest.
 """
 
-import functools
 import hashlib
 from typing import Any
 
 from kvseal.core.encoding import encode
-from kvseal.engines.grammars import turn_xgrammars_cache_off
 
 
 def scope_media(request: Any) -> None:
@@ -25,27 +24,3 @@ def drop_unused_media(cache: Any) -> None:
         del cache.cached[identifier], cache.num_embeds_by_hash[identifier]
         cache.freed.append(identifier)
         cache.num_free_slots += size
-
-
-def compile_grammars_afresh(manager: Any) -> None:
-    """It acts at the first grammar, to keep the imports out of the start."""
-    begin = manager.grammar_init
-
-    def begin_uncached(request: Any) -> None:
-        _turn_grammar_caches_off()
-        begin(request)
-
-    manager.grammar_init = begin_uncached
-
-
-@functools.cache
-def _turn_grammar_caches_off() -> None:
-    from vllm.v1.structured_output import backend_outlines
-
-    turn_xgrammars_cache_off()
-    backend_outlines.get_outlines_cache = _Forgetful
-
-
-class _Forgetful(dict[str, Any]):
-    def __setitem__(self, key: str, value: Any) -> None:
-        pass
