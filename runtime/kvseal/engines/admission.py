@@ -12,6 +12,7 @@ from typing import Any
 from kvseal.core.errors import ConfigError, InvalidSalt
 from kvseal.core.pod import Pod
 from kvseal.core.salt import Salt
+from kvseal.engines import sizes
 from kvseal.engines.watch import Watch
 
 Message = dict[str, Any]
@@ -63,6 +64,8 @@ class Admission:
 
         if not is_valid(salt, watch.pod):
             return await refuse(send, HTTPStatus.BAD_REQUEST, BAD_SALT, SALT_REFUSED)
+        if reason := sizes.refusal(document):
+            return await refuse(send, HTTPStatus.BAD_REQUEST, reason)
         token = _admitted.set(salt)
         try:
             return await self._app(scope, replaying(body, receive), send_marking)

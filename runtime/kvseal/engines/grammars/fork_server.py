@@ -116,7 +116,10 @@ def _leave_the_engine(keeping: int) -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TOKENIZERS_PARALLELISM="false")
     # Not closed, since objects still hold these numbers, and would use whatever took them next.
     null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {int(link.name) for link in Path("/proc/self/fd").iterdir()} - {keeping, null}:
+    for descriptor in {int(link.name) for link in Path("/proc/self/fd").iterdir()} - {
+        keeping,
+        null,
+    }:
         os.dup2(null, descriptor)
 
 

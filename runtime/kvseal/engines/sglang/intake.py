@@ -12,15 +12,17 @@ from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
 from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 from sglang.srt.function_call import qwen4_detector
 from sglang.srt.function_call import response_template_structural_tag as tags
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-from kvseal.engines.kind import replace
+from kvseal.engines.kind import replace, require
+from kvseal.engines.sizes import MAX_CHARACTERS
 
 REMEMBERING = (
     *(qwen4_detector._compiles, inkling2_grammar.json_response_grammar),
     *(tags._regex_compiles, tags._json_compiles, tags._holds_xml_arguments),
 )
-MAX_STOP_CHARACTERS = 4096
+MAX_STOP_CHARACTERS = MAX_CHARACTERS["stop"]
 
 
 def install(adapters: Mapping[str, Path]) -> None:
@@ -38,6 +40,7 @@ def _remember_no_request() -> None:
 
 def _take_adapters_as_models(adapters: Mapping[str, Path]) -> None:
     """As vLLM does. SGLang wants MODEL:ADAPTER, and would answer from the base model instead."""
+    require(GenerateReqInput, "lora_path")
     create = OpenAIServingResponses.create_responses
     generate = OpenAIServingResponses._generate_with_builtin_tools
 

@@ -16,7 +16,7 @@ def scrubber(allocator: Any) -> Scrubber:
     for kind, known in ((type(pool).__name__, BUFFERS), (type(allocator).__name__, ALLOCATORS)):
         if kind not in known:
             raise ConfigError(f"a model whose cache needs {kind} is refused: {UNCHECKED} it")
-    if getattr(pool, "is_quantized_kv_cache", False):
+    if type(pool).__name__ == "MHATokenToKVPool" and pool.is_quantized_kv_cache:
         raise ConfigError(f"this --kv-cache-dtype is refused: {UNCHECKED} its scales")
     pages = allocator.size // size + 1
     layers = [layer for name in BUFFERS[type(pool).__name__] for layer in getattr(pool, name)]

@@ -32,7 +32,7 @@ def run(*args: Any, **kwargs: Any) -> None:
 
         from kvseal.engines.sglang.scheduler import SealedScheduler
 
-        scheduler.Scheduler = SealedScheduler
+        replace(scheduler, "Scheduler", SealedScheduler)
         register_radix_cache_backend(BACKEND, _radix_cache)
         replace(host_pool, "HICACHE_HOST_MEMORY_RESERVE_BYTES", SPARE_HOST_BYTES)
         compilers.install()
@@ -47,7 +47,7 @@ def _radix_cache(context: Any) -> Any:
     if context.is_hybrid_ssm or context.is_hybrid_swa:
         raise ConfigError(f"a Mamba or hybrid model is refused: {UNCHECKED} its state")
     # The one in Rust does not say which nodes it has split, locked or unlocked.
-    context.params.tree_core_backend = "python"
+    replace(context.params, "tree_core_backend", "python")
     if context.enable_hierarchical_cache:
         keys.install(context.server_args)
     return create_unified_radix_cache(context)

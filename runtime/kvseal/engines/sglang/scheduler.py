@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.managers.io_struct import SetInternalStateReqOutput
+from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_ABORT
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import AddReqResult, NextBatchPlan, Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from sglang.srt.runtime_context import get_parallel
@@ -23,6 +25,7 @@ from kvseal.core.pod import Pod
 from kvseal.engines import fatal
 from kvseal.engines.admission import BAD_SALT
 from kvseal.engines.grammars.pace import TOO_SLOW
+from kvseal.engines.kind import replace, require
 from kvseal.engines.sglang import grammars, pool, redaction, resolved
 from kvseal.engines.sglang.batching import Batching, boundary
 from kvseal.engines.sglang.custody import Custody
@@ -43,13 +46,16 @@ HOOKS = """
     _add_request_to_queue get_new_batch_prefill get_prefill_adder_class update_running_batch
     run_batch process_batch_result on_idle
 """
+# Nor would anything say that it no longer reads one of these, which kvseal sets.
+REQUEST_FIELDS = ("cache_salt", "_user_cache_salt", "skip_radix_cache_insert", "to_finish")
 
 
 class SealedScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with fatal.recording(), SGLANG.hooking("scheduler"):
-            for name in HOOKS.split():
-                getattr(Scheduler, name)
+            require(Scheduler, *HOOKS.split())
+            require(Req, *REQUEST_FIELDS)
+            require(ScheduleBatch, "prepare_for_decode")
             super().__init__(*args, **kwargs)
             self._attach()
         # Not before, or it would hide why a start failed.
@@ -75,6 +81,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         self._batching = Batching(self)
         self.grammars = grammars.Grammars(self.grammar_manager, lambda: self._now)
         self._adder = self._in_turn(super().get_prefill_adder_class())
+        require(type(self.invariant_checker), "run")  # which `_stop` replaces
         self._storage = None
         if controller := self.tree_cache.cache_controller:
             self._storage = controller.storage_backend
@@ -197,6 +204,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         return self._adder if self._per_boundary else super().get_prefill_adder_class()
 
     def _in_turn(self, adder: Any) -> type:
+        require(adder, "add_one_req", "preempt_to_schedule")
         may_start = self._batching.may_start
 
         class InTurn(adder):  # type: ignore[misc]
@@ -291,7 +299,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             self._storage.stop_saving()
         custody.suspect = True
         # It would end the process for a lost page, and the fault would go with it.
-        type(self.invariant_checker).run = lambda *_: None
+        replace(type(self.invariant_checker), "run", lambda *_: None)
         custody.settle()
         for ticket in tickets:
             # A long prompt's chunk goes into the tree before its step's check is read.

@@ -13,6 +13,7 @@ from typing import Any
 import sglang
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints import engine, http_server
+from sglang.srt.environ import envs
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -22,9 +23,10 @@ from kvseal.core.errors import KvsealError
 from kvseal.engines import admission, fatal
 from kvseal.engines.admission import Message, Receive, Send
 from kvseal.engines.grammars.middleware import GrammarTrials
-from kvseal.engines.kind import replace
+from kvseal.engines.kind import replace, require
 from kvseal.engines.launcher import Start
 from kvseal.engines.sglang import intake, process, redaction, resolved, trials
+from kvseal.engines.sglang.launcher import ENV
 from kvseal.engines.sglang.link import Link
 from kvseal.engines.sglang.settings import SGLANG
 from kvseal.engines.watch import Watch
@@ -51,6 +53,8 @@ def serve(args: Sequence[str], start: Start) -> None:
     load_plugins()
     settings = prepare_server_args(list(args))
     with SGLANG.hooking("API server"):
+        # SGLang would pass over a variable that it had renamed. It reads this one by hand.
+        require(envs, *ENV.keys() - {"SGLANG_HOST_IP"}, process.MEETING_PLACE)
         settings.resolve_once()
         resolved.check(resolving_view(settings), start.pod)
         _listen_on(start.socket_path)
@@ -116,7 +120,7 @@ def _guard(start: Start) -> None:
             with fatal.recording(), SGLANG.hooking("API server"):
                 start.verification.finish()
                 app.state.kvseal = Watch(Link(manager, start.pod), start.pod, start.verification)
-                manager.server_status = ServerStatus.Up
+                replace(manager, "server_status", ServerStatus.Up)
                 await manager.freeze_gc()
             # Not before, or it would hide why a start failed.
             redaction.install()

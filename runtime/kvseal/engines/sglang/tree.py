@@ -9,9 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 
 from kvseal.blocks.ledger import Ledger
+from kvseal.engines.kind import replace, require
 
 Node = Any
 
@@ -36,13 +38,14 @@ class Tree:
         self.touched: dict[Node, None] = {}
         self._going: dict[Node, None] = {}
         core = self._core
+        require(RadixKey, "cache_salt")
         self._update, core._update_evictable_leaf_sets = (
             core._update_evictable_leaf_sets,
             self._note,
         )
         self._split, core._split_node = core._split_node, self._split_span
         # It would print every tenant's tokens when the pool runs out.
-        cache.pretty_print = lambda: None
+        replace(cache, "pretty_print", lambda: None)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._nodes)

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.structured_output import backend_outlines, backend_xgrammar
+from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from kvseal.engines.grammars import compilers, compiling, pace
 from kvseal.engines.grammars.cache import BoundaryCache, Holder
@@ -63,6 +64,7 @@ class Grammars:
     def __init__(self, manager: Any, config: Any) -> None:
         pace.install()
         require(backend_xgrammar.XgrammarGrammar, "matcher")
+        require(StructuredOutputRequest, "grammar", "structured_output_key")
         # It is called before the salt has been checked. `begin` takes its place.
         replace(manager, "grammar_init", lambda request: None)
         self._manager = manager

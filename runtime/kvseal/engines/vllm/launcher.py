@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvseal.core.pod import Pod
 from kvseal.engines import adapters, launcher
+from kvseal.engines.kind import require
 from kvseal.engines.launcher import Start
 from kvseal.engines.vllm import resolved
 from kvseal.engines.vllm.settings import VLLM
@@ -30,8 +31,11 @@ def _serve(start: Start) -> None:
     # Before the user's flags, which may raise the rank.
     lora = _lora_args(start.adapters) if start.adapters else []
     with VLLM.hooking("API server"):
+        from vllm import envs
+
         from kvseal.engines.vllm import server, trials
 
+        require(envs, *ENV)  # it would pass over a variable that it had renamed
         trials.install()
     own = _own_args(start.pod, start.socket_path)
     args = [str(start.model_dir), *lora, *start.engine_args, *own]

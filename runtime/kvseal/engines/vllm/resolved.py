@@ -87,7 +87,7 @@ def _isolation(config: Any) -> Iterator[str]:
         yield "--aux-output-config is refused: it keeps each block's outputs outside the KV pool"
     if config.parallel_config.enable_elastic_ep:
         yield "--enable-elastic-ep is refused: a rank that joined later would not be checked"
-    if not getattr(config.model_config, "disable_cascade_attn", True):  # gone after 0.32
+    if _cascades(config.model_config):
         yield "--no-disable-cascade-attn is refused: one request's blocks would be read for all"
     if config.model_config.is_encoder_decoder:
         yield "an encoder-decoder model is refused: kvseal cannot yet check its cross-attention"
@@ -95,6 +95,11 @@ def _isolation(config: Any) -> Iterator[str]:
         yield "a Mamba or hybrid model is refused: kvseal cannot yet check or scrub its state"
     if logging.getLogger("vllm").isEnabledFor(logging.DEBUG):
         yield "the log level DEBUG is refused: vLLM then logs prompts and outputs"
+
+
+def _cascades(model: Any) -> bool:
+    """Cascade attention is gone after 0.32. If its switch is renamed, that stops the start."""
+    return any("cascade" in name for name in vars(model)) and not model.disable_cascade_attn
 
 
 def _beyond_the_connector(config: Any) -> Iterator[str]:

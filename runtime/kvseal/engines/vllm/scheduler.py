@@ -27,6 +27,7 @@ from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines import fatal, logs
 from kvseal.engines.grammars.cache import Holder
+from kvseal.engines.kind import require
 from kvseal.engines.signers import Signers
 from kvseal.engines.vllm import control, endings, grammars, resolved, side_caches
 from kvseal.engines.vllm.batching import Batching
@@ -36,6 +37,10 @@ from kvseal.engines.vllm.settings import VLLM
 log = logging.getLogger(__name__)
 
 CUT_SHORT = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+# A method that vLLM had renamed would never be called, and nothing else would say so.
+HOOKS = ("add_request", "finish_requests", "has_requests", "schedule", "update_from_output")
+# Nor would anything say that it no longer reads one of these, which kvseal sets.
+REQUEST_FIELDS = ("kv_transfer_params", "ec_transfer_params", "next_decode_eligible_step")
 
 
 def build(vllm_config: VllmConfig, **kwargs: Any) -> Scheduler:
@@ -51,7 +56,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, vllm_config: VllmConfig, **kwargs: Any) -> None:
         self._pod = Pod.from_env()
         resolved.check(vllm_config, self._pod)
+        require(Scheduler, *HOOKS)
+        require(Request, *REQUEST_FIELDS)
         super().__init__(vllm_config, **kwargs)
+        side_caches.check_hooks(self.encoder_cache_manager)
         self._signers = Signers(self._pod.provenance.revision)
         self._custody = Custody(self.kv_cache_manager, self._read_terms())
         self.ledger = self._custody.ledger

@@ -7,7 +7,16 @@ the rest.
 import hashlib
 from typing import Any
 
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+
 from kvseal.core.encoding import encode
+from kvseal.engines.kind import require
+
+
+def check_hooks(cache: Any) -> None:
+    """At the start, since these are first needed for a request with media."""
+    require(MultiModalFeatureSpec, "identifier")
+    require(cache, "freeable", "cached", "num_embeds_by_hash", "freed", "num_free_slots")
 
 
 def scope_media(request: Any) -> None:
@@ -19,7 +28,7 @@ def scope_media(request: Any) -> None:
 
 def drop_unused_media(cache: Any) -> None:
     """vLLM keeps an encoder's output until it needs the room, which no purge would reach."""
-    while getattr(cache, "freeable", None):
+    while cache.freeable:
         identifier, size = cache.freeable.popitem()
         del cache.cached[identifier], cache.num_embeds_by_hash[identifier]
         cache.freed.append(identifier)

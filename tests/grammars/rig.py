@@ -1,0 +1,27 @@
+"""Holders and terms, with no pod."""
+
+from kvseal import Keyring
+from kvseal.blocks.lifetime import Terms
+from kvseal.core.boundary import tenant_label
+from kvseal.core.policy import Policy
+from kvseal.core.salt import Salt
+from kvseal.engines.grammars.cache import BoundaryCache, Holder
+
+RING = Keyring.generate()
+EPOCH = 7
+ROOMY = 1 << 20
+
+
+def holder(tenant="acme", user="", generation=0, bucket=EPOCH, ring=RING):
+    salt = Salt(tenant_label(ring, tenant), generation, bucket, f"{tenant}/{user}")
+    return Holder(salt, ring.identity)
+
+
+def terms(ring=RING, epoch_number=EPOCH, **policy):
+    return Terms(Policy(**policy), ring, epoch_number)
+
+
+def cache_under(max_bytes=ROOMY, clock=lambda: 0, **policy):
+    cache = BoundaryCache(max_bytes, clock)
+    cache.follow(terms(**policy))
+    return cache
