@@ -3,6 +3,7 @@
 A subclass gives the `ways` in which its engine takes a grammar.
 """
 
+import contextlib
 import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -109,22 +110,34 @@ def cost(engine, salt, request):
 
 
 def _family(pid):
-    lists = (file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [pid, *(one for child in " ".join(lists).split() for one in _family(int(child)))]
+    children = []
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(file.read_text().rpartition(")")[2].split()[1]) == pid:
+                children.append(int(file.parent.name))
+    return [pid, *(one for child in children for one in _family(child))]
+
+
+@contextlib.contextmanager
+def memory_capped(pid):
+    """For a process and all below it, so that a guard which fails does not cost the machine."""
+    limits = {}
+    for one in _family(pid):
+        with contextlib.suppress(OSError):  # a trial's child may just have ended
+            in_use = int(Path(f"/proc/{one}/statm").read_text().split()[5]) * resource.getpagesize()
+            limits[one] = _, hard = resource.prlimit(one, resource.RLIMIT_DATA)
+            resource.prlimit(one, resource.RLIMIT_DATA, (in_use + SPARE_BYTES, hard))
+    yield
+    for one, before in limits.items():
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(one, resource.RLIMIT_DATA, before)
 
 
 class Grammars:
     @pytest.fixture
     def capped(self, engine):
-        """So that a guard which fails costs the engine, and not the machine."""
-        limits = {}
-        for pid in _family(engine.process.pid):
-            in_use = int(Path(f"/proc/{pid}/statm").read_text().split()[5]) * resource.getpagesize()
-            limits[pid] = _, hard = resource.prlimit(pid, resource.RLIMIT_DATA)
-            resource.prlimit(pid, resource.RLIMIT_DATA, (in_use + SPARE_BYTES, hard))
-        yield engine
-        for pid, before in limits.items():
-            resource.prlimit(pid, resource.RLIMIT_DATA, before)
+        with memory_capped(engine.process.pid):
+            yield engine
 
     def test_a_grammar_that_would_crash_the_engine_gets_400_however_it_arrives(
         self, capped, salt, way

@@ -3,10 +3,12 @@
 from concurrent.futures import Future
 
 import pytest
+from jsonschema import Draft202012Validator
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend
 from transformers import AutoTokenizer
 
 from kvseal.engines.grammars import pace
+from kvseal.engines.sglang import intake
 from kvseal.engines.sglang.grammars import Grammars
 from tests.sglang.inside.core import ENV, VOCABULARY, tokens
 
@@ -93,3 +95,12 @@ def test_a_request_whose_grammar_slows_the_steps_is_ended_and_others_go_on(core,
     core.tick()
     core.drain()
     assert core.endings == {"slow": pace.TOO_SLOW, "other": "length"}
+
+
+def test_a_tools_pattern_cannot_hold_the_api_process():
+    validator = Draft202012Validator({"pattern": "^(a|aa)+$"})
+    intake._limit_patterns()
+    assert validator.is_valid("aaa")
+    # Python's own `re` would take some seconds over it, and ten more letters a hundred times that.
+    with pytest.raises(TimeoutError):
+        validator.is_valid("a" * 38 + "b")

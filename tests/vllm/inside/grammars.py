@@ -1,15 +1,18 @@
 """Grammars in the real scheduler, and their trial with vLLM's own validation and back ends."""
 
+import importlib.util
+import sys
 import time
 
 import pytest
+import vllm
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvseal.engines.grammars import compilers, metrics, pace, trial
-from kvseal.engines.vllm import trials
+from kvseal.engines.vllm import side_caches, trials
 from tests.vllm import mounts
 from tests.vllm.inside.core import ENV, Core, config, request
 
@@ -100,3 +103,17 @@ def test_a_grammar_that_went_round_its_trial_is_refused(monkeypatch):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
     with pytest.raises(VLLMValidationError, match="has not been tried"):
         params.verify(made.model_config, None, made.structured_outputs_config, None)
+
+
+def test_a_tool_parser_remembers_no_tenants_schemas():
+    def caches():
+        module = sys.modules.get(side_caches._TOOL_GRAMMARS)
+        return (
+            [one for one in vars(module).values() if hasattr(one, "cache_info")] if module else []
+        )
+
+    if found := importlib.util.find_spec(side_caches._TOOL_GRAMMARS):
+        importlib.import_module(found.name)
+    assert bool(caches()) == (vllm.__version_tuple__ >= (0, 35))
+    side_caches.forget_tools()
+    assert not caches()

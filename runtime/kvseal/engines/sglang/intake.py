@@ -1,11 +1,15 @@
 """Mends how SGLang's API process reads a request, where that would break a promise."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import regex
+from jsonschema import _keywords, _legacy_keywords, _utils
 from sglang.srt.constrained import inkling2_grammar
 from sglang.srt.entrypoints.openai import parallel_prompt_encode
 from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
@@ -21,7 +25,9 @@ from kvseal.engines.sizes import MAX_CHARACTERS
 REMEMBERING = (
     *(qwen4_detector._compiles, inkling2_grammar.json_response_grammar),
     *(tags._regex_compiles, tags._json_compiles, tags._holds_xml_arguments),
+    *(tags._endings, tags._spells_closer),
 )
+PATTERN_SECONDS = 0.1
 MAX_STOP_CHARACTERS = MAX_CHARACTERS["stop"]
 
 
@@ -29,6 +35,17 @@ def install(adapters: Mapping[str, Path]) -> None:
     _take_adapters_as_models(adapters)
     _refuse_what_harms_the_scheduler()
     _remember_no_request()
+    _limit_patterns()
+
+
+def _limit_patterns() -> None:
+    """Tool parsers match an answer against its tool's patterns, on the loop that all tenants share.
+
+    Python's `re` can backtrack for ever. They take a timeout for a schema that cannot be judged.
+    """
+    limited = SimpleNamespace(search=functools.partial(regex.search, timeout=PATTERN_SECONDS))
+    for module in (_keywords, _legacy_keywords, _utils):
+        replace(module, "re", limited)
 
 
 def _remember_no_request() -> None:

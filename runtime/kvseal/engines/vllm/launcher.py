@@ -33,10 +33,11 @@ def _serve(start: Start) -> None:
     with VLLM.hooking("API server"):
         from vllm import envs
 
-        from kvseal.engines.vllm import server, trials
+        from kvseal.engines.vllm import server, side_caches, trials
 
         require(envs, *ENV)  # it would pass over a variable that it had renamed
         trials.install()
+        side_caches.forget_tools()
     own = _own_args(start.pod, start.socket_path)
     args = [str(start.model_dir), *lora, *start.engine_args, *own]
     server.serve(args, start.pod, start.verification)
