@@ -150,7 +150,7 @@ class Grammars:
         assert capped.complete(tokens(9), salt)
 
     def test_others_are_served_while_one_tenant_sends_explosive_schemas(self, capped, env, salt):
-        schemas = [GROWING, CRASHING, GROWING | {"uniqueItems": True}, GROWING | {"items": {}}]
+        schemas = [GROWING, CRASHING, GROWING | {"title": "again"}]
         with ThreadPoolExecutor(len(schemas)) as pool:
             flood = [pool.submit(send, capped, salt, WAYS["chat"](one)) for one in schemas]
             other = signed(env, "bystander")

@@ -9,6 +9,6 @@ def rename_field(monkeypatch, kind, name):
             monkeypatch.delitem(base.__annotations__, name)
         if name in vars(base):
             monkeypatch.delattr(base, name)
-        if inspect.isfunction(create := inspect.unwrap(vars(base).get("__init__", len))):
-            names = tuple("moved" if one == name else one for one in create.__code__.co_names)
-            monkeypatch.setattr(create, "__code__", create.__code__.replace(co_names=names))
+        for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
+            names = tuple("moved" if one == name else one for one in method.__code__.co_names)
+            monkeypatch.setattr(method, "__code__", method.__code__.replace(co_names=names))

@@ -113,16 +113,16 @@ def replace(owner: object, name: str, ours: object) -> None:
 def require(owner: object, *names: str) -> None:
     """Check at the start for what we set, override or look for only later.
 
-    A class has a name if its instances will: as a declared field, or one that `__init__` sets.
+    A class has a name if its instances will: as a declared field, or one that a method sets.
     """
     for name in names:
-        if not (isinstance(owner, type) and name in _fields(owner)):
+        if not (hasattr(owner, name) or (isinstance(owner, type) and name in _fields(owner))):
             getattr(owner, name)
 
 
 def _fields(kind: type) -> Iterator[str]:
     for base in kind.__mro__:
         yield from inspect.get_annotations(base)
-        if inspect.isfunction(create := inspect.unwrap(vars(base).get("__init__", len))):
-            steps = dis.get_instructions(create)
+        for method in filter(inspect.isfunction, vars(base).values()):
+            steps = dis.get_instructions(inspect.unwrap(method))
             yield from (step.argval for step in steps if step.opname == "STORE_ATTR")

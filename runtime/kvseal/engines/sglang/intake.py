@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import regex
-from jsonschema import _keywords, _legacy_keywords, _utils
+import regex  # type: ignore[import-untyped]
+from jsonschema import _keywords, _legacy_keywords, _utils  # type: ignore[import-untyped]
 from sglang.srt.constrained import inkling2_grammar
 from sglang.srt.entrypoints.openai import parallel_prompt_encode
 from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
