@@ -8,6 +8,7 @@ def rename_field(monkeypatch, kind, name):
         if name in inspect.get_annotations(base):
             monkeypatch.delitem(base.__annotations__, name)
         if name in vars(base):
+            monkeypatch.setattr(base, "moved", vars(base)[name], raising=False)
             monkeypatch.delattr(base, name)
         for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
             names = tuple("moved" if one == name else one for one in method.__code__.co_names)

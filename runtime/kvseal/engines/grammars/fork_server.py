@@ -23,8 +23,8 @@ from typing import Any, NoReturn
 
 from kvseal.core.errors import KvsealError
 
-# glibc's, for a thread, where the stack has no limit.
-DEFAULT_STACK_BYTES = 2 << 20
+# Less than glibc gives any of the engine's threads, so that what fits here fits there.
+STACK_BYTES = 1536 << 10
 
 
 @dataclass(frozen=True)
@@ -128,11 +128,7 @@ def _make_failures_fatal() -> None:
     set_new_handler = ctypes.CDLL("libstdc++.so.6")["_ZSt15set_new_handlerPFvvE"]
     set_new_handler(ctypes.CDLL(None).abort)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Less than the engine's threads have, so that what fits here fits there.
-    stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    threading.stack_size(
-        (DEFAULT_STACK_BYTES if stack == resource.RLIM_INFINITY else stack) * 3 // 4
-    )
+    threading.stack_size(STACK_BYTES)
 
 
 def _answer(client: socket.socket, work: Callable[[Any], Any], cap: Cap) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -56,19 +57,13 @@ class GrammarTrials:
             return await self._live(scope, receive, send)
         if scope["method"] == "GET":
             return await self._app(scope, receive, send)
-        request, made = scope[admission.DOCUMENT], list[Verdicts]()
-
-        def of_request() -> Verdicts:
-            if not made:
-                made.append(Verdicts(self._holder(request), self._queue, self.cache))
-            return made[0]
-
+        path, request = scope["path"], scope.pop(admission.DOCUMENT)
+        # Made when first needed, so that a request with no grammar pays nothing.
+        own = functools.cache(functools.partial(self._verdicts_of, request["cache_salt"]))
         try:
-            if has_grammar(request) and not of_request().has_passed(scope["path"], request):
+            if has_grammar(request) and not own().has_passed(path, request):
                 body = await admission.read(receive)
-                if not await _while_there(
-                    receive, of_request().try_request(scope["path"], request)
-                ):
+                if not await _while_there(receive, own().try_request(path, request)):
                     return None
                 receive = admission.replaying(body, receive)
         except (Refused, RecursionError) as error:
@@ -80,20 +75,20 @@ class GrammarTrials:
             # As with any other of an engine's processes, the pod starts again.
             fatal.interrupt(error)
             return await admission.refuse(send, HTTPStatus.SERVICE_UNAVAILABLE, str(error))
-        token = _verdicts.set(of_request)
+        token = _verdicts.set(own)
         try:
             return await self._app(scope, receive, send)
         finally:
             _verdicts.reset(token)
 
-    def _holder(self, request: Document) -> Holder:
+    def _verdicts_of(self, signed: object) -> Verdicts:
         self._follow()
         try:
             ring = self._pod.ring()
-            salt = Salt.verify(request["cache_salt"], ring, self._pod.provenance.revision)
+            salt = Salt.verify(signed, ring, self._pod.provenance.revision)
         except (InvalidSalt, ConfigError):
             raise Refused(BAD_SALT) from None
-        return Holder(salt, ring.identity)
+        return Verdicts(Holder(salt, ring.identity), self._queue, self.cache)
 
     def _follow(self) -> None:
         self.cache.follow(Terms.read(self._pod, time.time()))
