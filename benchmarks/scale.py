@@ -4,6 +4,7 @@ Each resource has every pin and no replica, so this measures the operator and no
 """
 
 import re
+import secrets
 import subprocess
 import sys
 import time
@@ -26,7 +27,8 @@ WRITES = re.compile(
 def resource(name, **more):
     spec = {
         "replicas": 0,
-        "model": {"uri": "hf://a/b", "weightsSha256": "a" * 64, "tokenizerSha256": "b" * 64},
+        "region": "lon1",
+        "model": {"uri": "s3://a/b", "weightsSha256": "a" * 64, "tokenizerSha256": "b" * 64},
         "engine": {"image": f"vllm/vllm-openai@sha256:{'1' * 64}"},
         "identity": {"apiKeys": {"secretName": "tenants"}},
     }
@@ -70,7 +72,8 @@ def measure(count):
     with dev_cluster() as cluster:
         cluster.kubectl("apply", "--filename", CHECKOUT / "crds")
         cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
-        cluster.kubectl("create", "secret", "generic", "tenants", "--from-literal=acme=key")
+        key = f"--from-literal=acme={secrets.token_hex(24)}"
+        cluster.kubectl("create", "secret", "generic", "tenants", key)
         api = Api.connect(str(cluster.kubeconfig))
         command = [
             Path(sys.executable).with_name("kvseal-operator"),
