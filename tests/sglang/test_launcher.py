@@ -29,7 +29,7 @@ def test_an_sglang_whose_scheduler_lacks_a_hook_does_not_start(env, path, tmp_pa
     (tmp_path / "renamer.py").write_text("""
 def register():
     from sglang.srt.managers import scheduler
-    del scheduler.Scheduler.__mro__[1].get_prefill_adder_class
+    del scheduler.Scheduler.get_prefill_adder_class
 """)
     env = env | FORKING | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"}
     line = last_line(launcher(path), env)

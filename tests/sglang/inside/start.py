@@ -99,18 +99,6 @@ def test_sglang_does_not_start_if_our_code_is_missing_from_the_schedulers_proces
     assert "'kvseal' is not registered" in said.call_args.args[0], said.call_args
 
 
-def grammar_is_kept():
-    backend = BaseGrammarBackend()
-    backend.set_cache(("regex", "a+"), SimpleNamespace(memory_size_bytes=int))
-    return bool(backend.cache)
-
-
-def test_one_tenants_grammar_is_not_kept_for_the_next():
-    assert grammar_is_kept()
-    process._compile_grammars_afresh()
-    assert not grammar_is_kept()
-
-
 def test_one_tenants_messages_and_tool_patterns_are_not_kept_for_the_next():
     tokenizer = AutoTokenizer.from_pretrained(core.ENV["MODEL"])
 

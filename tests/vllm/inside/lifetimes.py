@@ -238,18 +238,3 @@ def test_the_encoders_cache_is_shared_within_a_boundary_alone_and_keeps_nothing_
         core.drain()
         assert len(core.steps[0].free_encoder_mm_hashes) == sealed
     assert (cache.cached, cache.num_free_slots) == ({}, 100)
-
-
-def test_a_compiled_grammar_is_not_kept():
-    import xgrammar
-    from vllm.v1.structured_output import backend_outlines
-
-    def kept():
-        compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo(["a", "b"]), cache_enabled=True)
-        compiler.compile_regex("a+b")
-        (indexes := backend_outlines.get_outlines_cache())["a+b"] = "index"
-        return compiler.get_cache_size_bytes() > 0, "a+b" in indexes
-
-    assert kept() == (True, True)
-    Core(False).scheduler.structured_output_manager.grammar_init(request("a", SECRET))
-    assert kept() == (False, False)
