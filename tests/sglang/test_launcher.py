@@ -25,12 +25,14 @@ def test_an_image_of_another_engine_is_named_as_the_cause(env, path):
 
 
 def test_an_sglang_whose_scheduler_lacks_a_hook_does_not_start(env, path, tmp_path):
+    """Only the check at the start can notice this one: kvseal overrides it, and never calls it."""
     declare_plugin(tmp_path, "sglang.srt.plugins", "renamer")
     (tmp_path / "renamer.py").write_text("""
 def register():
-    from sglang.srt.managers import scheduler
-    del scheduler.Scheduler.get_prefill_adder_class
+    from sglang.srt.managers.scheduler import Scheduler
+    del next(one for one in Scheduler.__mro__ if "flush_cache" in vars(one)).flush_cache
 """)
     env = env | FORKING | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"}
     line = last_line(launcher(path), env)
     assert line.startswith("kvseal: this SGLang's scheduler lacks a hook")
+    assert "flush_cache" in line
