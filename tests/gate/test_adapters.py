@@ -82,6 +82,11 @@ def test_sglangs_own_ways_to_name_an_adapter_are_held_to_the_same(file):
         ):
             replies = [gate.ask(body, path="/generate", key=key) for key in (ZEPHYR, ACME)]
             assert [reply.status for reply in replies] == [404, 200]
+        # SGLang's own answer to these lists every adapter that it has.
+        for names in ("smol", "", ["", ""]):
+            assert (
+                gate.ask({"text": ["a", "b"], "lora_path": names}, path="/generate").status == 404
+            )
         assert gate.ask(HELLO | {"model": "smol:acme-legal"}, key=ZEPHYR).status == 404
         assert (
             gate.ask({"text": ["a"], "lora_path": [["acme-legal"]]}, path="/generate").status == 400

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -103,6 +104,15 @@ def test_only_the_files_that_changed_are_opened_again(tmp_path, monkeypatch):
     after = key_folder.read(tmp_path, before)
     assert after["zephyr"] is before["zephyr"]
     assert after["acme"].keys.digests == {key_file.digest_of(SECOND)}
+
+
+def test_a_file_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(key_folder, "SETTLING_NANOSECONDS", -1)
+    (tmp_path / "acme").write_text(FIRST)
+    with mock.patch.object(key_folder, "_keys_in", side_effect=OSError(5, "I/O error")):
+        failed = key_folder.read(tmp_path, {})
+    assert failed["acme"].keys.problems == ("it cannot be read: I/O error",)
+    assert key_folder.read(tmp_path, failed)["acme"].keys.digests == {key_file.digest_of(FIRST)}
 
 
 def test_a_file_that_has_only_just_changed_is_not_trusted_to_have_stayed_so(tmp_path, monkeypatch):

@@ -8,20 +8,27 @@ import socket
 import pytest
 
 from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, ASSURED_REQUESTS, MAX_LARGE_HEADS
-from tests.gate.rig import POSTED, WHOLE, ZEPHYR, finish, started
+from tests.gate.rig import ACME, POSTED, WHOLE, ZEPHYR, finish, started
+from tests.gate.streaming import after
+from tests.gate.test_resume import abandoned
+from tests.gate.test_stored import fetch, respond
 from tests.gate.test_tls import issue
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.engine
 
 FLOOD, CAPACITY = 1100, 416
-LIMITED = ["prlimit", "--nofile=1024"]
+# Only the caps make room, since no connection ever runs out of time.
+LIMITED = {
+    "under": ["prlimit", "--nofile=1024"],
+    "limits": {"ports.connection.MAX_HEAD_SECONDS": 3600, "body.MAX_PAUSE_SECONDS": 3600},
+}
 NEW_KEY = "sk-newcomer-0123456789"
 
 
 @pytest.fixture(scope="module")
 def limited():
-    with started(under=LIMITED) as rig:
+    with started(**LIMITED) as rig:
         yield rig
 
 
@@ -86,7 +93,7 @@ def test_a_flood_of_connections_stops_no_tenant_probe_or_key_reload(gate, held, 
 @pytest.mark.parametrize("port", ["port", "replica_port"])
 def test_handshakes_that_never_finish_count_too(tmp_path, held, port):
     trust = issue(tmp_path)
-    with started("--tls", tmp_path, under=LIMITED) as gate:
+    with started("--tls", tmp_path, **LIMITED) as gate:
         gate.tls = trust
         for _ in range(FLOOD):
             held(gate.connect(b"\x16\x03", getattr(gate, port)))
@@ -149,3 +156,33 @@ def test_only_so_many_large_heads_may_be_unfinished(gate, held):
     eventually(lambda: sum(map(is_open, flood)) == MAX_LARGE_HEADS)
     assert is_open(small)
     assert gate.ask(headers=[("X-Long", "x" * 16000)] * 4).status == 200
+
+
+def test_streams_that_wait_for_their_clients_count_against_their_tenant():
+    with started(**LIMITED) as gate:
+        for _ in range(CAPACITY // 2):
+            eventually(lambda: abandoned(gate), interval=0.01)  # its last reader may still count
+        gate.engine.reset()
+        assert gate.ask().error["code"] == "too_many_requests"
+        assert_all_goes_on(gate)
+
+
+def test_a_replica_counts_what_is_forwarded_to_it_by_tenant(held):
+    small = {"ports.pool.USUAL_CONNECTIONS": 32}
+    with (
+        started("--max-tenant-requests", "8", limits=small) as holder,
+        started(replica_of=holder) as other,
+    ):
+        acme, zephyr = (respond(holder, "one", key=key) for key in (ACME, ZEPHYR))
+        for event in [abandoned(holder) for _ in range(8)]:
+            assert held(other.send(headers=after(event))).getresponse().status == 200
+        for _ in range(8):
+            held(holder.send(b"", headers=[("Content-Length", 9)], key=ZEPHYR))
+        eventually(lambda: fetch(other, acme).status == 503)
+        assert fetch(other, zephyr, key=ZEPHYR).status == 200
+
+
+def test_a_connection_is_let_go_while_there_is_no_keyring_to_greet_it_with(own_gate):
+    (own_gate.folder / "keyring").write_text("damaged")
+    with own_gate.connect(port=own_gate.replica_port) as sock:
+        assert sock.recv(1) == b""

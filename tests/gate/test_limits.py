@@ -145,7 +145,11 @@ def test_pipelined_requests_are_answered_in_turn(gate):
 
 @pytest.mark.parametrize(
     ("pieces", "statuses"),
-    [([b""], [408]), ([POSTED], [408]), ([WHOLE, WHOLE, POSTED], [200, 200, 408])],
+    [
+        ([b""], [408]),
+        ([POSTED], [408]),
+        ([WHOLE, WHOLE * 2, WHOLE, POSTED], [200, 200, 200, 200, 408]),
+    ],
     ids=["nothing", "a first request", "a later one"],
 )
 def test_a_head_that_is_not_finished_in_time_gets_a_408(pieces, statuses):
@@ -153,15 +157,17 @@ def test_a_head_that_is_not_finished_in_time_gets_a_408(pieces, statuses):
         return web.Response()
 
     async def exchange():
-        loop, pool, found = asyncio.get_running_loop(), Pool(1), []
+        loop, pool, received, sent = asyncio.get_running_loop(), Pool(1), b"", 0
         pool.add(connection := Connection(web.Server(answer), pool, ours), "here")
         await loop.connect_accepted_socket(lambda: connection, ours)
         for piece in pieces:
-            connection.end_if_stalled(time.monotonic() + 3600 * bool(found))  # idle, or new
             connection.data_received(piece)
+            sent += piece.count(WHOLE)
+            while received.count(b"HTTP/1.1") < sent:
+                received += await loop.sock_recv(theirs, 4096)
             connection.end_if_stalled(time.monotonic() + 3600)
-            found.append(int((await loop.sock_recv(theirs, 4096))[9:12]))
-        return found
+        received += await loop.sock_recv(theirs, 4096)
+        return [int(reply[:3]) for reply in received.split(b"HTTP/1.1 ")[1:]]
 
     ours, theirs = socket.socketpair()
     with theirs:

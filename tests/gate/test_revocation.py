@@ -1,5 +1,4 @@
 import contextlib
-import http.client
 
 import pytest
 
@@ -22,7 +21,7 @@ WAYS = {
 
 @pytest.fixture(scope="module")
 def revoking():
-    with started("--resume-grace", "0.1") as rig:
+    with started("--resume-grace", "3600") as rig:
         yield rig
 
 
@@ -79,12 +78,21 @@ def test_shutting_a_tenant_out_ends_its_open_stream_and_no_other(gate, way, head
         gate.engine.answer = endless
         with contextlib.closing(gate.send(headers=headers)) as connection:
             stream = connection.getresponse()
+            assert stream.fp.peek()
             WAYS[way][0](gate)
-            with pytest.raises((http.client.IncompleteRead, ConnectionError)):
-                stream.read()
+            # No last chunk, and no refusal in the middle of the reply either.
+            assert stream.fp.read().endswith(b"data: first\n\n\r\n")
         assert gate.engine.hung_up.wait(30)
         release.set()
         assert spared.read().endswith(b"[DONE]\n\n")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_stream_that_waits_for_its_client_to_come_back_ends_too(gate, way):
+    abandoned(gate)
+    WAYS[way][0](gate)
+    assert gate.engine.hung_up.wait(30)
+    eventually(lambda: gate.metric("kvseal_gate_resume_bytes") == 0)
 
 
 @pytest.mark.parametrize("way", WAYS)

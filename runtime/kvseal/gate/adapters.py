@@ -39,9 +39,9 @@ class AdapterTenants:
     def allows(self, tenant: str, adapter: str) -> bool:
         return not self.by_adapter.get(adapter, frozenset()).isdisjoint((tenant, EVERYONE))
 
-    def require(self, tenant: str, base: str, asked: Iterable[str]) -> None:
+    def require(self, tenant: str, asked: Iterable[str]) -> None:
         """The gate answers for every unknown name, so no reply or delay sets an adapter apart."""
-        if not all(name == base or self.allows(tenant, name) for name in asked):
+        if not all(self.allows(tenant, name) for name in asked):
             message = "this model does not exist; GET /v1/models lists those that do"
             raise Refusal(404, "model_not_found", message, param="model")
 

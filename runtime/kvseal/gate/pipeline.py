@@ -23,7 +23,7 @@ from kvseal.gate.ports.pool import Group, Pool
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
 from kvseal.gate.refusal import Refusal, blocked, unauthenticated, unavailable
 from kvseal.gate.relay import EVENTS, in_pieces, relay, whole
-from kvseal.gate.replicas import LAST_EVENT, Replicas
+from kvseal.gate.replicas import LAST_EVENT, TENANT, Replicas
 from kvseal.gate.resume import resumption
 from kvseal.gate.resume.resumption import Resumption
 from kvseal.gate.revocation import Revocation
@@ -105,7 +105,7 @@ class Pipeline:
         self, request: web.BaseRequest, stored: str | None, access: Access
     ) -> web.StreamResponse:
         access.reply_headers["Connection"] = "close"
-        with self.connections.serving(request, Group("replicas")):
+        with self.connections.serving(request, Group("replicas", request.headers.get(TENANT, ""))):
             if stored:
                 return await self.responses.for_replica(stored, request, access)
             return await self.resumption.for_replica(request, access)
@@ -138,14 +138,14 @@ class Pipeline:
         return Caller.of(request, identity, self.pod.provenance)
 
     async def _judge_again(
-        self, request: web.BaseRequest, access: Access, tenant: str, models: Sequence[str] = ()
+        self, request: web.BaseRequest, access: Access, tenant: str, adapters: Sequence[str] = ()
     ) -> Caller:
         """A body can take minutes to come, so what let the request in may have lapsed."""
         caller = await self._identify(request, access)
         if caller.identity.tenant != tenant:
             raise unauthenticated("the credential changed hands while the request was being sent")
-        if models and self.engine.may_have_adapters:
-            self.adapters().require(tenant, self.pod.provenance.model, models)
+        if adapters and self.engine.may_have_adapters:
+            self.adapters().require(tenant, adapters)
         return caller
 
     async def _fetch(
@@ -184,7 +184,8 @@ class Pipeline:
                 screened = await self.workers.screen(route, await body.read(request, hold), tenant)
             if route.path == RESPONSES:
                 screened, keep = await self.responses.begin(screened, caller, hold)
-            judge = functools.partial(self._judge_again, request, access, tenant, screened.models)
+            adapters = screened.adapters(self.pod.provenance.model)
+            judge = functools.partial(self._judge_again, request, access, tenant, adapters)
             sent = await self.dispatch.send(route, judge, screened, access, held)
             usage_added = screened.usage_added
             del screened  # a stream may last for minutes
@@ -206,7 +207,9 @@ class Pipeline:
             return await relay(request, sent.reply, redactor, access)
         streams = self.resumption.streams
         binder = Binder.of(sent.caller.boundary, sent.ring, self.replicas.new_id(sent.ring))
-        stream = streams.start(binder, route.path, sent.era, sent.reply, redactor, held.pop_all())
+        # Its connection to the engine stays open while its client is away.
+        held.enter_context(self.connections.counting(Group("tenant", tenant)))
+        stream = streams.start(binder, route.path, sent, redactor, held.pop_all())
         return await streams.send(stream, request, access)
 
 

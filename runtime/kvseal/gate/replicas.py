@@ -18,6 +18,8 @@ from kvseal.gate.replica_tls import ReplicaTls
 
 # What the asking replica vouches for: the binder of a stream, or the boundary of a caller.
 LAST_EVENT, OWNER = "Last-Event-ID", "X-Kvseal-Owner"
+# The caller's label, so that each tenant's requests count against its own caps there too.
+TENANT = "X-Kvseal-Tenant"
 RANDOM_BYTES = 12
 ANSWER_SECONDS = 5
 

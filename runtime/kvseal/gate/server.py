@@ -111,10 +111,12 @@ def _assemble(
     connections = Pool(client_capacity(settings.max_tenant_requests))
     metrics.CONNECTIONS.set_function(connections.__len__)
     drain, tenants = Drain(), Tenants(settings.max_tenant_requests)
+    revocation = Revocation(pod, authenticator)
+    streams = Streams(pod, drain, revocation, settings.resume_grace)
     return Pipeline(
         pod=pod,
         authenticator=authenticator,
-        revocation=Revocation(pod, authenticator),
+        revocation=revocation,
         adapters=_adapters(settings.adapter_tenants),
         engine=engine,
         routes=ROUTES[settings.engine],
@@ -122,7 +124,7 @@ def _assemble(
         workers=workers,
         tenants=tenants,
         replicas=replicas,
-        resumption=Resumption(pod, Streams(pod, drain, settings.resume_grace), replicas, drain),
+        resumption=Resumption(pod, streams, replicas, drain),
         responses=Responses(pod, Shelf(pod), replicas),
         connections=connections,
         drain=drain,

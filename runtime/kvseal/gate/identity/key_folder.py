@@ -64,26 +64,30 @@ def _read_version(path: Path, known: dict[str, TenantFile]) -> dict[str, TenantF
         for name in filter(names_a_tenant, os.listdir(folder)):  # noqa: PTH208
             stamp, file = stamp_of(name, folder), known.get(name)
             if not file or file.stamp != stamp:
-                trusted = settled(stamp)
-                file = TenantFile(_read_file(name, folder), trusted)
+                file = _read_file(name, folder, settled(stamp))
             files[name] = file
     finally:
         os.close(folder)
     return files
 
 
-def _read_file(name: str, folder: int) -> KeyFile:
+def _read_file(name: str, folder: int, stamp: Stamp | None) -> TenantFile:
     try:
-        # Opening a pipe would otherwise wait for its writer.
-        file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
-        try:
-            found = os.fstat(file)
-            if not stat.S_ISREG(found.st_mode):
-                return KeyFile(problems=("it is not a file",))
-            if found.st_size > MAX_FILE_BYTES:
-                return KeyFile(problems=("it is larger than 1 MiB",))
-            return key_file.parse(os.read(file, found.st_size))
-        finally:
-            os.close(file)
+        return TenantFile(_keys_in(name, folder), stamp)
     except OSError as error:
-        return KeyFile(problems=(f"it cannot be read: {error.strerror}",))
+        # With no stamp it is tried again, since the fault may pass while the file stays the same.
+        return TenantFile(KeyFile(problems=(f"it cannot be read: {error.strerror}",)), None)
+
+
+def _keys_in(name: str, folder: int) -> KeyFile:
+    # Opening a pipe would otherwise wait for its writer.
+    file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        found = os.fstat(file)
+        if not stat.S_ISREG(found.st_mode):
+            return KeyFile(problems=("it is not a file",))
+        if found.st_size > MAX_FILE_BYTES:
+            return KeyFile(problems=("it is larger than 1 MiB",))
+        return key_file.parse(os.read(file, found.st_size))
+    finally:
+        os.close(file)

@@ -103,9 +103,10 @@ class Connection(web.RequestHandler):
     def _parse(self, piece: bytes) -> None:
         before = self._progress()
         super().data_received(piece)
-        if self._progress() != before and len(self._messages) <= 1:
-            size, self._head_began = 0, None
-        elif size := self._head_bytes + len(piece):
+        size = self._head_bytes + len(piece)
+        if self._progress() != before:
+            size, self._head_began = size if len(self._messages) > 1 else 0, None
+        elif piece:
             self._head_began = self._head_began or time.monotonic()
         if size >= MAX_HEAD_BYTES:
             problem = f"the request's headers are larger than {MAX_HEAD_BYTES >> 10} KiB"

@@ -102,3 +102,4 @@ class _Listener:
             )
         except (OSError, ConfigError):  # a failed handshake, or no keys to make one with
             self._pool.remove(connection)
+            sock.close()

@@ -94,13 +94,27 @@ class Pool:
         if self._busy[group] + len(spare) >= self.capacity // 2:
             _shed(spare, "tenant")
         self._groups[connection] = group
-        self._count(connection, group, busy=True)
+        connection.busy = True
+        try:
+            with self.counting(group):
+                yield
+        finally:
+            connection.busy = False
+            if connection in self._groups:
+                self._make_spare(connection, group)
+
+    @contextlib.contextmanager
+    def counting(self, group: Group) -> Iterator[None]:
+        """Count a request against the caps. One that outlives its connection needs this apart."""
+        self._busy[group] += 1
+        self._busy_in_all += 1
         try:
             yield
         finally:
-            self._count(connection, group, busy=False)
-            if connection in self._groups:
-                self._make_spare(connection, group)
+            self._busy[group] -= 1
+            self._busy_in_all -= 1
+            if not self._busy[group]:
+                del self._busy[group]
 
     async def sweep(self) -> None:
         now = time.monotonic()
@@ -124,19 +138,13 @@ class Pool:
         if self._busy[group] >= self.capacity // 2:
             raise too_many(f"{self.capacity // 2} connections")
         # The last quarter is for newcomers, which must be let in before they can show a key.
-        if self._busy[group] >= ASSURED_REQUESTS and self._busy_in_all >= self.capacity * 3 // 4:
+        assured = self._busy[group] < ASSURED_REQUESTS
+        if self._busy_in_all >= (self.capacity if assured else self.capacity * 3 // 4):
             raise unavailable("gate_full", "this replica has too many requests")
 
     def _make_spare(self, connection: Connection, group: Group) -> None:
         self._groups[connection] = group
         self._spare.setdefault(group, {})[connection] = None
-
-    def _count(self, connection: Connection, group: Group, *, busy: bool) -> None:
-        connection.busy, change = busy, 1 if busy else -1
-        self._busy_in_all += change
-        self._busy[group] += change
-        if not self._busy[group]:
-            del self._busy[group]
 
 
 def _shed(oldest_first: dict[Connection, None], reason: str) -> None:

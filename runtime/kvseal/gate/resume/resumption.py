@@ -13,7 +13,7 @@ from kvseal.gate.drain import Drain
 from kvseal.gate.redaction import Redactor
 from kvseal.gate.refusal import Refusal, invalid
 from kvseal.gate.relay import relay
-from kvseal.gate.replicas import LAST_EVENT, NoHolder, Replicas
+from kvseal.gate.replicas import LAST_EVENT, TENANT, NoHolder, Replicas
 from kvseal.gate.resume.stream import gone
 from kvseal.gate.resume.streams import Streams
 
@@ -27,7 +27,8 @@ class Resumption:
     async def for_client(
         self, binder: Binder, request: web.BaseRequest, access: Access
     ) -> web.StreamResponse:
-        ring, vouched = self._pod.ring(), {LAST_EVENT: request.headers[LAST_EVENT]}
+        ring = self._pod.ring()
+        vouched = {LAST_EVENT: request.headers[LAST_EVENT], TENANT: binder.tenant_label}
         try:
             if not (holder := self._replicas.other_holder(binder.stream, ring)):
                 return await self._continue(binder, request, access)

@@ -13,11 +13,13 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.gate import metrics
 from kvseal.gate.access import Access
+from kvseal.gate.dispatch import Sent
 from kvseal.gate.drain import POLL_SECONDS, Drain
 from kvseal.gate.redaction import EVENT_END, Filter
+from kvseal.gate.refusal import Refusal
 from kvseal.gate.relay import EVENTS, BrokenOff, answering
 from kvseal.gate.resume.stream import Stream, gone
-from kvseal.gate.salting import Era
+from kvseal.gate.revocation import Revocation
 from kvseal.gate.tenants import Usage
 
 # Longer than the grace period, since a dead connection can go unnoticed for minutes.
@@ -28,8 +30,8 @@ MAX_BYTES = 256 * 2**20
 
 
 class Streams:
-    def __init__(self, pod: Pod, drain: Drain, grace: float) -> None:
-        self._pod, self._drain, self._grace = pod, drain, grace
+    def __init__(self, pod: Pod, drain: Drain, revocation: Revocation, grace: float) -> None:
+        self._pod, self._drain, self._revocation, self._grace = pod, drain, revocation, grace
         self._usage = Usage()
         self._streams: dict[str, Stream] = {}
         self._fillers: dict[Stream, asyncio.Task[None]] = {}
@@ -41,14 +43,15 @@ class Streams:
         self,
         binder: Binder,
         path: str,
-        era: Era,
-        reply: aiohttp.ClientResponse,
+        sent: Sent,
         redactor: Filter,
         held: contextlib.ExitStack,
     ) -> Stream:
         """Take over a reply. What `held` holds for the request is let go when the reply ends."""
-        stream = self._streams[binder.stream] = Stream(binder, path, era, redactor, self._usage)
-        filler = self._fillers[stream] = asyncio.create_task(self._fill(stream, reply))
+        stream = self._streams[binder.stream] = Stream(
+            binder, path, sent.era, redactor, self._usage
+        )
+        filler = self._fillers[stream] = asyncio.create_task(self._run(stream, sent))
         # Not in the task, which may be cancelled before its first step.
         filler.add_done_callback(lambda _: held.close())
         filler.add_done_callback(lambda _: self._fillers.pop(stream))
@@ -112,6 +115,15 @@ class Streams:
             # An event with no id would be sent again after a resume from the one before it.
             stream.revoke()
         return b""
+
+    async def _run(self, stream: Stream, sent: Sent) -> None:
+        """A stream ends with the key that began it, whether or not it has a reader."""
+        try:
+            async with self._revocation.watching(sent.caller.identity):
+                await self._fill(stream, sent.reply)
+        except Refusal:
+            stream.revoke()
+            self._review(stream)
 
     async def _fill(self, stream: Stream, reply: aiohttp.ClientResponse) -> None:
         with self._drain.awaiting():

@@ -12,9 +12,7 @@ from kvseal.gate.screening.routes import RESPONSES, Route
 from kvseal.gate.screening.rules import Hosts, Unfit, object_of
 
 NARROWING = ("cache_salt", "prompt_cache_key")
-# SGLang's own route names an adapter apart from the model, and one for each prompt of a batch.
-MODEL_FIELDS = ("model", "lora_path")
-MAX_MODELS = 64
+MAX_ADAPTERS = 64
 AFTER_SALT = b'"}'
 
 
@@ -30,8 +28,12 @@ class Screened:
     """In a request for a response, which starts with its input: where the last item ends."""
     previous: str | None = None
     store: bool = False
-    models: Sequence[str] = ()
-    """Each model or adapter that it names."""
+    model: str | None = None
+    lora_paths: Sequence[str] = ()
+
+    def adapters(self, base: str) -> list[str]:
+        """Each name that the engine would look for among its adapters."""
+        return [*self.lora_paths, *([self.model] if self.model and self.model != base else [])]
 
     def salted(self, salt: str) -> bytes:
         return b"".join((self.before_salt, salt.encode(), AFTER_SALT)) if self.before_salt else b""
@@ -55,28 +57,30 @@ def screen(route: Route, data: bytes | bytearray, hosts: Hosts) -> Screened:
         document["stream_options"] = {"include_usage": True}
     # Last, so that a salt can be put in, and replaced, without writing the rest out again.
     document["cache_salt"] = ""
+    model, lora_paths = _names(document)
     if route.path == RESPONSES:
-        return _turn(document, narrowing, opening)
+        return _turn(document, narrowing, opening, model)
     data = dumps(document).removesuffix(AFTER_SALT)
-    return Screened(data, narrowing, opening, usage_added, models=_models(document))
+    return Screened(data, narrowing, opening, usage_added, model=model, lora_paths=lora_paths)
 
 
-def _models(document: Document) -> list[str]:
-    names: set[str] = set()
-    for field in MODEL_FIELDS:
-        given = document.get(field)
-        for name in given if isinstance(given, list) else [given]:
-            if isinstance(name, str) and len(name) <= MAX_NAME:
-                names.add(name)
-            elif name is not None:
-                raise invalid(field, f"must be a name of at most {MAX_NAME} characters")
-        if len(names) > MAX_MODELS:
-            raise invalid(field, f"must name at most {MAX_MODELS} adapters")
-    # To an engine, an empty name is no name.
-    return list(names - {""})
+def _names(document: Document) -> tuple[str | None, list[str]]:
+    """The model, and the adapters that SGLang's own route names apart, one for each prompt."""
+    given = document.get("lora_path")
+    names = {_name("lora_path", one) for one in (given if isinstance(given, list) else [given])}
+    if len(names) > MAX_ADAPTERS:
+        raise invalid("lora_path", f"must name at most {MAX_ADAPTERS} adapters")
+    # To an engine, an empty model is the usual one. An empty adapter is an unknown one.
+    return _name("model", document.get("model")) or None, [one for one in names if one is not None]
 
 
-def _turn(document: Document, narrowing: str | None, opening: str) -> Screened:
+def _name(field: str, value: object) -> str | None:
+    if value is None or (isinstance(value, str) and len(value) <= MAX_NAME):
+        return value
+    raise invalid(field, f"must be a name of at most {MAX_NAME} characters")
+
+
+def _turn(document: Document, narrowing: str | None, opening: str, model: str | None) -> Screened:
     """The input goes first, so that the conversation before it can be put in."""
     store = document.pop("store", None)
     previous = narrowing_name(document.pop("previous_response_id", None), "previous_response_id")
@@ -93,5 +97,5 @@ def _turn(document: Document, narrowing: str | None, opening: str) -> Screened:
         items_end=len(head),
         previous=previous,
         store=store is not False,
-        models=_models(document),
+        model=model,
     )

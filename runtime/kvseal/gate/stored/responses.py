@@ -2,18 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
+from kvseal.core.boundary import tenant_label
 from kvseal.core.pod import Pod
 from kvseal.gate.access import Access
-from kvseal.gate.refusal import Refusal, wrong_method
+from kvseal.gate.refusal import Refusal, unavailable, wrong_method
 from kvseal.gate.relay import in_pieces
-from kvseal.gate.replicas import OWNER, NoHolder, Replicas
+from kvseal.gate.replicas import OWNER, TENANT, NoHolder, Replicas
 from kvseal.gate.salting import Caller, Era
 from kvseal.gate.screening.responses import BEFORE_ITEMS, ID_PREFIX
 from kvseal.gate.screening.routes import RESPONSES
@@ -79,7 +80,8 @@ class Responses:
         owner = caller.boundary.digest(ring)
         try:
             if holder := self.replicas.other_holder(id_.removeprefix(ID_PREFIX), ring):
-                record = await self._there(holder, method, id_, owner, hold)
+                vouched = {OWNER: owner, TENANT: tenant_label(ring, caller.identity.tenant)}
+                record = await self._there(holder, method, id_, vouched, hold)
             elif (record := self._here(method, id_, owner)) and method == "GET":
                 hold(record.size)
         except (NoHolder, aiohttp.ClientError, TimeoutError):
@@ -96,13 +98,15 @@ class Responses:
         return record
 
     async def _there(
-        self, holder: str, method: str, id_: str, owner: str, hold: Hold
+        self, holder: str, method: str, id_: str, vouched: Mapping[str, str], hold: Hold
     ) -> Record | None:
         path = f"{RESPONSES}/{id_}"
-        asking = self.replicas.ask(holder, method, path, {OWNER: owner})
+        asking = self.replicas.ask(holder, method, path, vouched)
         async with asyncio.timeout(TRANSFER_SECONDS), await asking as reply:
-            if reply.status != 200:
+            if reply.status == 404:
                 return None
+            if reply.status != 200:
+                raise unavailable("gate_full", "the replica that holds this response is busy")
             data = bytearray()
             async for chunk in reply.content.iter_any():
                 hold(len(chunk))
