@@ -1,6 +1,8 @@
 """Starts that must fail, each with its cause as the last line. None gets as far as serving."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -50,9 +52,16 @@ def rewrite(file, suffix):
 
 
 def last_line(command, env):
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1, result.stderr
-    return result.stderr.splitlines()[-1]
+    """Of a start that must fail. If it serves instead, none of its processes is left behind."""
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, start_new_session=True, **streams) as process:
+        try:
+            _, errors = process.communicate(timeout=300)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 1, errors
+    return errors.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
