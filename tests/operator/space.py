@@ -29,6 +29,7 @@ from tests.support.processes import eventually
 
 STAND_IN = Path(__file__).with_name("stand_in")
 ENGINE = "localhost/stand-in:1"
+DIGEST = f"sha256:{'1' * 64}"
 SID = "SecureInferenceDeployment"
 KEYS = {"acme": "sk-Aq81vN3xT0pLw6Rc", "zephyr": "sk-Zr57mK2bW9hJd4Ue"}
 SHARED_STORE = "redis://kv-store.default:6379"
@@ -36,14 +37,14 @@ OPERATORS = "app.kubernetes.io/name=kvseal-operator"
 PATIENCE = 180
 
 
-def stand_in_image(name=ENGINE, digit="1", engine="vllm"):
+def stand_in_image():
     """Its Python has kvseal's dependencies, and no kvseal."""
     base = images.DEPENDENCIES.ensure()
     return Image(
-        name=name,
-        digest=f"sha256:{digit * 64}",
+        name=ENGINE,
+        digest=DIGEST,
         paths=[*images.python_of(base), str(STAND_IN)],
-        env={"PATH": f"{STAND_IN}/bin:{base}/bin:/usr/bin:/bin", "STAND_IN_FOR": engine},
+        env={"PATH": f"{STAND_IN}/bin:{base}/bin:/usr/bin:/bin"},
     )
 
 
@@ -145,7 +146,7 @@ class Namespace:
         model = {"weightsSha256": found.weights, "tokenizerSha256": found.tokenizer}
         return {
             "model": model,
-            "engine": {"image": f"{ENGINE}@sha256:{'1' * 64}"},
+            "engine": {"image": f"{ENGINE}@{DIGEST}"},
             "region": "local",
         }
 

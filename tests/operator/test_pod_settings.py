@@ -49,12 +49,8 @@ def deployed(module_space):
     space.put_secret("proofs", {"jwks.json": jwks, "keys": GATEWAY_KEY})
     space.create("ServiceAccount", "reader")
     space.create("ConfigMap", "extras", data={"note": "x"})
-    space.deploy(**settings(space))
+    space.deploy(**merged(space.pins(), SETTINGS) | {"identity": SETTINGS["identity"]})
     return space
-
-
-def settings(space):
-    return merged(space.pins(), SETTINGS) | {"identity": SETTINGS["identity"]}
 
 
 @pytest.fixture
@@ -109,3 +105,10 @@ def test_a_pod_that_the_api_server_refuses_stalls_with_its_words(space):
     assert "Sometimes" in space.reaches("Stalled", "ChildRefused")
     space.edit(podTemplate={"spec": {"tolerations": None}})
     space.ready()
+
+
+def test_a_file_that_changes_under_a_pod_stalls_the_resource(space):
+    """It comes last, because only a restart mends this."""
+    (space.models / "red" / "model.safetensors").write_text("pink")
+    space.poke()
+    assert "model.safetensors changed" in space.reaches("Stalled", "FilesChanged")
