@@ -1,19 +1,23 @@
 """Floods of connections, at a gate that may have only 1,024 descriptors."""
 
+import asyncio
 import contextlib
+import gc
 import resource
 import select
 import socket
 
 import pytest
 
-from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, ASSURED_REQUESTS, MAX_LARGE_HEADS
+from kvseal.core.errors import ConfigError
+from kvseal.gate.ports.listener import listening
+from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, ASSURED_REQUESTS, MAX_LARGE_HEADS, Pool
 from tests.gate.rig import ACME, POSTED, WHOLE, ZEPHYR, finish, started
 from tests.gate.streaming import after
 from tests.gate.test_resume import abandoned
 from tests.gate.test_stored import fetch, respond
 from tests.gate.test_tls import issue
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 
 pytestmark = pytest.mark.engine
 
@@ -182,7 +186,18 @@ def test_a_replica_counts_what_is_forwarded_to_it_by_tenant(held):
         assert fetch(other, zephyr, key=ZEPHYR).status == 200
 
 
-def test_a_connection_is_let_go_while_there_is_no_keyring_to_greet_it_with(own_gate):
-    (own_gate.folder / "keyring").write_text("damaged")
-    with own_gate.connect(port=own_gate.replica_port) as sock:
-        assert sock.recv(1) == b""
+def test_a_connection_is_closed_while_there_is_no_keyring_to_greet_it_with():
+    def no_keyring():
+        raise ConfigError("the keyring is damaged")
+
+    async def greeting(port):
+        async with listening("127.0.0.1", port, None, Pool(1), no_keyring):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            with contextlib.closing(writer):
+                return await asyncio.wait_for(reader.read(), 30)
+
+    gc.disable()  # or the collector would close it, sooner or later
+    try:
+        assert asyncio.run(greeting(free_port())) == b""
+    finally:
+        gc.enable()
