@@ -1,7 +1,6 @@
 """The examples on a real API server, real engines, a tiny model and a real Redis, in order."""
 
 import contextlib
-import functools
 import json
 import secrets
 import subprocess
@@ -46,7 +45,17 @@ def warmed(tenant):
     return prompt
 
 
-@functools.cache
+def saved(steps, tenant, label=""):
+    """The serving revision's entries. An engine saves nothing while its store is slow to answer."""
+    revision = steps.ready()["revision"]["id"]
+
+    def entries():
+        tenant.ask(new_prompt())
+        return [entry for entry in steps.entries(revision) if label in entry.key]
+
+    return until(entries)
+
+
 def label_of(steps, tenant):
     (named,) = json.loads(steps.cluster.kvseal("tenants", "chat", tenant, "-o=json"))
     return named["label"]
@@ -117,7 +126,7 @@ def test_a_stranger_and_the_engines_other_routes_are_refused(steps):
 
 
 def test_the_store_holds_only_sealed_entries_that_expire(steps):
-    for entry in steps.saved_entries(steps.ready()["revision"]["id"]):
+    for entry in saved(steps, steps.tenants()[0]):
         assert 0 < entry.ttl <= 600
         assert len(zlib.compress(entry.value, 1)) > 0.99 * len(entry.value)
         held = entry.key.encode() + entry.value
@@ -137,7 +146,7 @@ def test_a_tenant_purge_zeroes_its_blocks_and_deletes_its_entries_and_no_others(
     acme, zephyr = steps.tenants()
     gone, kept, revision = warmed(acme), warmed(zephyr), steps.ready()["revision"]["id"]
     label = label_of(steps, "acme")
-    until(lambda: any(label in entry.key for entry in steps.entries(revision)))
+    assert saved(steps, acme, label)
     said = steps.cluster.kvseal("purge", "chat", "--tenant=acme", "--reason=x", "--wait", "-o=json")
     status = json.loads(said)["status"]
     assert (status["outcome"], status["podsConfirmed"]) == ("Verified", 1)
@@ -176,8 +185,7 @@ def test_the_switch_and_an_emergency_rotation_each_end_reuse_with_no_restart(ste
 def test_a_model_swap_rolls_out_and_purges_the_old_revision_by_itself(steps):
     steps.stop_stock()
     old = steps.ready()["revision"]
-    warmed(steps.tenants()[0])
-    assert steps.saved_entries(old["id"])
+    assert saved(steps, steps.tenants()[0])
     steps.swap_model()
     new = steps.ready()["revision"]
     assert new["weightsSha256"] != old["weightsSha256"]
@@ -201,7 +209,7 @@ def test_every_query_of_the_dashboard_has_data_and_nothing_so_far_fired_an_alert
 def test_a_tampered_entry_is_recomputed_fires_its_alert_and_is_in_the_report(steps):
     (acme, zephyr), prompt = steps.tenants(), new_prompt()
     revision, label = steps.ready()["revision"]["id"], label_of(steps, "acme")
-    first = acme.ask(prompt)
+    first, answers = acme.ask(prompt), []
 
     def evict():
         """The engine must forget the prompt, or it would never ask the store."""
@@ -209,14 +217,25 @@ def test_a_tampered_entry_is_recomputed_fires_its_alert_and_is_in_the_report(ste
         while sent < 1.5 * BLOCKS * BLOCK:
             sent += zephyr.ask(new_prompt(180)).prompt_tokens
 
-    evict()
-    assert acme.ask(prompt).cached_tokens, "left alone, the store's entries are used"
-    evict()
-    with steps.store() as redis:
-        for entry in (one for one in steps.entries(revision) if label in one.key):
-            redis.set(entry.key, entry.value[:-1] + bytes([entry.value[-1] ^ 1]), ex=600)
+    def loads():
+        evict()
+        return acme.ask(prompt).cached_tokens
 
-    assert acme.ask(prompt).text == first.text
+    def rejects():
+        evict()
+        with steps.store() as redis:
+            for entry in entries:
+                redis.set(entry.key, entry.value[:-1] + bytes([entry.value[-1] ^ 1]), ex=600)
+        answers.append(acme.ask(prompt).text)
+        pod = steps.pod()["metadata"]["name"]
+        return "cause=mismatch" in steps.cluster.kubectl("logs", pod, "--container=engine")
+
+    # An engine does without a store that is slow to answer, so wait for a turn in which it reads.
+    until(loads)
+    entries = [entry for entry in steps.entries(revision) if label in entry.key]
+    assert entries
+    until(rejects)
+    assert set(answers) == {first.text}
     (alert,) = until(steps.prometheus.alerts)
     assert (alert["alertname"], alert["tenant"]) == ("KvsealEntryRejected", label)
     report = json.loads(steps.cluster.kvseal("report", "chat", "-o=json"))
@@ -228,8 +247,7 @@ def test_a_tampered_entry_is_recomputed_fires_its_alert_and_is_in_the_report(ste
 def test_a_change_to_sglang_fails_no_request_and_purges_the_old_revision(steps):
     steps.stop_stock()
     old = steps.ready()["revision"]["id"]
-    warmed(steps.tenants()[0])
-    assert steps.saved_entries(old)
+    assert saved(steps, steps.tenants()[0])
     with traffic(steps.tenants()[1]):
         steps.apply(EXAMPLES / "sglang")
         new = steps.ready()["revision"]
@@ -243,7 +261,7 @@ def test_sglang_starts_cold_keeps_tenants_apart_and_obeys_the_switch(steps):
     (acme, zephyr), before = steps.tenants(), steps.lifetime()
     prompt = warmed(acme)
     assert not zephyr.ask(prompt).cached_tokens
-    assert steps.saved_entries(steps.ready()["revision"]["id"])
+    assert saved(steps, acme)
     steps.cluster.kvseal("cache", "off", "chat", "--reason=drill", "--wait", "--timeout=5m")
     assert not any(acme.ask(prompt).cached_tokens for _ in range(2))
     steps.cluster.kvseal("cache", "on", "chat", "--wait", "--timeout=5m")
