@@ -1,6 +1,7 @@
 """The engine's side of a pod, without Kubernetes, and a client for its socket."""
 
 import contextlib
+import errno
 import http.client
 import json
 import os
@@ -176,8 +177,16 @@ class Engine(Inspected):
         return self.request("/health")[0] == 200
 
 
+def _is_listening(socket_path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(socket_path)) not in (errno.ENOENT, errno.ECONNREFUSED)
+
+
 @contextlib.contextmanager
 def serving(command, socket_path, log, env, client=Engine):
+    # The forked processes of the last engine here hold its socket until they too have died.
+    eventually(lambda: not _is_listening(socket_path), timeout=120)
     with running(command, log, env) as process:
         engine = client(socket_path, log, process)
         eventually(engine.healthy, timeout=600, interval=0.2)
