@@ -113,8 +113,10 @@ def test_a_repeat_is_ready_at_once_with_a_matcher_of_its_own():
 def test_no_tenant_waits_for_anothers_compilation():
     compiler = Compiler()
     slow = [compiler.matcher(holder(user=user), slow=True) for user in range(50)]
-    assert compiler.matcher(holder("zephyr")).result(timeout=30)
-    compiler.may_go.set()
+    try:
+        assert compiler.matcher(holder("zephyr")).result(timeout=30)
+    finally:
+        compiler.may_go.set()
     assert all(one.result() for one in slow)
 
 

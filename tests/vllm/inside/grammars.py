@@ -1,6 +1,7 @@
 """Grammars in the real scheduler, and their trial with vLLM's own validation and back ends."""
 
 import importlib.util
+import inspect
 import sys
 import time
 
@@ -10,6 +11,7 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
+from xgrammar import GrammarCompiler
 
 from kvseal.engines.grammars import compilers, metrics, pace, trial
 from kvseal.engines.vllm import side_caches, trials
@@ -37,6 +39,17 @@ def test_a_grammar_is_compiled_once_for_each_boundary():
     core = Core(False)
     tenants = ["acme", "acme", "zephyr"]
     assert [compilations(core, str(at), one) for at, one in enumerate(tenants)] == [1, 0, 1]
+
+
+def test_a_stock_core_gives_one_tenant_anothers_compiled_grammar(monkeypatch):
+    monkeypatch.setattr(GrammarCompiler, "__init__", inspect.unwrap(GrammarCompiler.__init__))
+    manager, sizes = Core(False, sealed=False).scheduler.structured_output_manager, []
+    for tenant in ("acme", "zephyr"):
+        manager.grammar_init(made := constrained(tenant, tenant))
+        made.structured_output_request._grammar.result()
+        backend = getattr(manager, "backend", None) or manager.backends["xgrammar"]
+        sizes.append(compilers.cached_bytes(backend))
+    assert sizes[0] == sizes[1] > 0
 
 
 def test_a_repeat_is_a_hit_in_a_compiler_that_no_other_boundary_has():

@@ -17,6 +17,7 @@ def install() -> None:
 
     create = GrammarCompiler.__init__
 
+    @functools.wraps(create)
     def create_uncached(compiler: Any, tokenizer_info: Any, **settings: Any) -> None:
         def renew(vocabulary: Any = tokenizer_info) -> Any:
             fresh = object.__new__(GrammarCompiler)
