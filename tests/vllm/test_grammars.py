@@ -27,11 +27,13 @@ def way(request):
 class TestGrammars(grammars.Grammars):
     def test_each_grammar_is_compiled_by_the_library_in_which_it_was_tried(self, engine, salt):
         """xgrammar has no `multipleOf`, and vLLM 0.32 would keep to the library it used first."""
-        choice = chat(structured_outputs={"choice": ["yes", "no"]}, max_tokens=9)
-        multiple = {"type": "number", "multipleOf": 7, "minimum": 1, "maximum": 13}
-        answers = [
-            json.loads(send(engine, salt, request)[1])["choices"][0]["message"]["content"]
-            for request in (choice, chat(structured_outputs={"json": multiple}, max_tokens=9))
-        ]
-        assert answers[0] in ("yes", "no")
-        assert float(answers[1]) == 7
+
+        def answer(**wanted):
+            status, text = send(engine, salt, chat(structured_outputs=wanted, max_tokens=9))
+            assert status == 200, text
+            return json.loads(text)["choices"][0]["message"]["content"]
+
+        assert answer(choice=["yes", "no"]) in ("yes", "no")
+        assert (
+            int(answer(json={"type": "integer", "multipleOf": 7, "minimum": 1, "maximum": 9})) == 7
+        )

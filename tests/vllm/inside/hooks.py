@@ -42,8 +42,9 @@ def test_a_field_that_has_moved_stops_the_start_by_name(monkeypatch, owner, name
     assert name in refusal(Core, False)
 
 
-def test_a_switch_for_cascade_attention_under_another_name_stops_the_start():
+def test_a_switch_for_cascade_attention_under_another_name_stops_the_start(monkeypatch):
     model = config().model_config
+    monkeypatch.delattr(type(model), "disable_cascade_attn", raising=False)
     vars(model).pop("disable_cascade_attn", None)
     assert not resolved._cascades(model)
     vars(model)["use_cascade_attn"] = True

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tokenizers.registry import cached_get_tokenizer
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.structured_output.request import get_structured_output_key
 
@@ -61,6 +62,8 @@ class Compiler:
         self._backends = Backends(config)
 
     def warm_up(self) -> None:
+        # The core loads its own. The API process may have added tokens to the one that is cached.
+        cached_get_tokenizer.cache_clear()
         # Unless it is told which to use, vLLM gives llguidance the second.
         for schema in ({"type": "null"}, {"type": "integer", "multipleOf": 2}):
             trial.try_out(self, _fields(StructuredOutputsParams(json=schema)), limit=lambda _: None)
