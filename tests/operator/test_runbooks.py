@@ -44,6 +44,8 @@ def follow(chat, tmp_path):
         "KUBECONFIG": str(tmp_path / "kubeconfig"),
         "PATH": f"{Path(sys.executable).parent}:{program('kubectl').parent}:{os.defpath}",
         "HOME": str(tmp_path),
+        # Or each test's kubectl would fetch the API server's whole schema again.
+        "KUBECACHEDIR": str(chat.cluster.kubeconfig.with_name("kubectl-cache")),
         "NAME": "chat",
         "TENANT": "acme",
     }
