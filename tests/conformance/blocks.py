@@ -108,6 +108,9 @@ class Blocks:
         with in_flight(engine, prompt, salt):
             set_policy(env, enabled=False)
             assert engine.complete(prompt + tokens(BLOCK), salt, max_tokens=1).cached == 0
+        # Nor is there a hit on a request that began under the switch, and still runs.
+        with in_flight(engine, later := tokens(BLOCK + 3), salt):
+            assert engine.complete(later, salt, max_tokens=1).cached == 0
         eventually(lambda: not engine.pool())
         # Saves are written in order, so this one arrives after any that the switch let through.
         apply(engine, env)
