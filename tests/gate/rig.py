@@ -147,7 +147,8 @@ class Client:
         return finish(self.send_admin(path))
 
     def access_lines(self, request_id):
-        lines = (line.partition("kvseal.gate.access: ")[2] for line in self.log_text().split("\n"))
+        whole = self.log_text().split("\n")[:-1]  # the last may be half written
+        lines = (line.partition("kvseal.gate.access: ")[2] for line in whole)
         return [json.loads(line) for line in lines if request_id in line]
 
     def log_text(self):

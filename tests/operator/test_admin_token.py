@@ -127,7 +127,8 @@ def test_a_pod_of_another_namespace_learns_nothing_from_an_admin_port(shared_spa
     assert statuses == (403, 403, 403, 200, 200, 200)
     assert [label in body for body in bodies[:4]] == [False, False, False, True]
     # The operator asks directly, and the plugin through the API server.
-    assert shared_space.ready()["cache"]["confirmed"]
+    shared_space.poke()
+    until(lambda: shared_space.status["tenantsSeen"])
     made = shared_space.cluster.kvseal("report", "chat", "--no-scan", "-o=json")
     assert len(json.loads(made)["rejects"]) == len(shared_space.pods())
     events = json.dumps(shared_space.list("Event"))

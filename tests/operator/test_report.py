@@ -41,6 +41,7 @@ def chat(module_space):
     assert space.caches("zephyr")
     space.plugin("purge", "chat", "--tenant=zephyr", "--reason=their business", "--wait")
     space.plugin("cache", "off", "chat", "--tenant=zephyr", "--reason=their incident", "--wait")
+    space.confirmed(disabledTenants=["zephyr"])
     space.plugin("cache", "on", "chat", "--tenant=zephyr", "--wait")
     assert all(space.caches(tenant) for tenant in ("acme", "acme", "zephyr"))
     return space

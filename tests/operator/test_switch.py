@@ -57,3 +57,11 @@ def test_status_names_a_pod_that_has_not_confirmed_the_switch(space, fault):
     vars(behind).update(healthy)
     space.confirmed(enabled=False, unconfirmedPods=[])
     assert space.audit("CacheOffConfirmed")
+
+
+def test_cache_on_waits_though_the_operator_never_saw_it_off(space):
+    space.plugin("cache", "off", "chat", "--reason=drill")
+    space.node.step(space.now)
+    assert not space.caches()
+    space.plugin("cache", "on", "chat", "--wait")
+    assert space.caches()

@@ -95,6 +95,9 @@ def _on(args: argparse.Namespace) -> None:
         cache = target.read().status.cache
         if not cache.enabled or args.tenant in cache.disabled_tenants:
             return UNSEEN
+        # `cache off` writes the policy itself, so status may never have shown it off.
+        if switch.mounted(target.api, target.namespace, target.name)[1].digest != cache.policy:
+            return UNSEEN
         return None if cache.confirmed else f"waiting for {', '.join(cache.unconfirmed_pods)}"
 
     target.wait(progress)
