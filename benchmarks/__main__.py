@@ -15,7 +15,7 @@ from pathlib import Path
 
 SUITES = (
     *("vllm", "hits", "store", "scrub", "ledger", "sglang", "purge"),
-    *("gate", "envelope", "fingerprint", "memory"),
+    *("gate", "grammars", "envelope", "fingerprint", "memory"),
 )
 GPU_SUITES = ("scrub", "ledger", "vllm")
 

@@ -1,6 +1,6 @@
 """How soon the kill switch is in force on a real engine, and a Secret's change in its pod.
 
-`python -m devcluster kubelet -- python -m benchmarks.switch` measures a real kubelet.
+With `KUBECONFIG` and `KVSEAL_IMAGE` set, it measures that cluster.
 
 In force: the gate has the policy, so no new request can hit. Confirmed: the resource's status says
 that the engine has zeroed its blocks too. Both are timed from the start of the command.

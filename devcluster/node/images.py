@@ -20,14 +20,12 @@ class Image:
     user: int = 0
     placed: dict[str, str] = field(default_factory=dict)
     """Folders that lie elsewhere in a container than on this machine, by their path in it."""
-    held_as: str = ""
-    """The id of another registry's copy. A node that holds one may report it in place of ours."""
     limits: Sequence[str] = ()
     """Flags of `prlimit`, for each process of its containers."""
 
     @property
     def id(self) -> str:
-        return self.held_as or f"{_parse(self.name)[0]}@{self.digest}"
+        return f"{_parse(self.name)[0]}@{self.digest}"
 
 
 def push(registry: Path, *images: Image) -> None:

@@ -192,6 +192,12 @@ class Grammars:
         assert status == 400, text
         assert "Zebra" not in engine.log.read_text()
 
+    def test_a_grammar_that_xgrammar_warns_of_is_served_and_not_quoted(self, engine, salt):
+        status, text = send(engine, salt, WAYS["chat"](with_pattern("Yak^a")))
+        assert status == 200, text
+        log = engine.log.read_text()
+        assert ("Yak" in log, "regex_converter" in log) == (False, False)
+
     def test_settings_that_would_stall_a_step_get_400(self, engine, salt):
         status, text = send(engine, salt, completion(stop_token_ids=[1] * 2000))
         assert (status, "stop_token_ids may have" in text) == (400, True)

@@ -8,7 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from kvseal.engines.grammars.fork_server import Cap, ForkServer, Killed, ServerGone, limit
+from kvseal.engines.grammars.fork_server import (
+    Allowance,
+    Cap,
+    ForkServer,
+    Killed,
+    ServerGone,
+    limit,
+)
 from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
@@ -36,6 +43,13 @@ def with_more_time():
     spin(2 * CAP.cpu_seconds)
 
 
+def on_an_allowance(*spells):
+    allowance = Allowance(3 * CAP.cpu_seconds)
+    for caps in spells:
+        with allowance:
+            spin(caps * CAP.cpu_seconds)
+
+
 def hang(note):
     Path(note).write_text(str(os.getpid()))
     time.sleep(120)
@@ -50,6 +64,9 @@ JOBS = {
     "swallow bad_alloc": swallow_bad_alloc,
     "crash": lambda: os.kill(os.getpid(), signal.SIGSEGV),
     "with more time": with_more_time,
+    "on an allowance": lambda: on_an_allowance(1, 1),
+    "past an allowance": lambda: on_an_allowance(2, 2),
+    "spin after an allowance": lambda: (on_an_allowance(0), spin(2 * CAP.cpu_seconds)),
     "hang": hang,
 }
 
@@ -65,14 +82,24 @@ def server():
     os.waitpid(made.pid, 0)
 
 
-@pytest.mark.parametrize("job", ["spin", "allocate", "swallow bad_alloc", "crash"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "spin",
+        "allocate",
+        "swallow bad_alloc",
+        "crash",
+        "past an allowance",
+        "spin after an allowance",
+    ],
+)
 async def test_a_job_that_passes_a_cap_or_crashes_costs_only_itself(server, job):
     with pytest.raises(Killed):
         await server.run([job])
     assert await server.run(["echo", "hi"]) == ["hi", 1]
 
 
-@pytest.mark.parametrize("job", ["wait", "with more time"])
+@pytest.mark.parametrize("job", ["wait", "with more time", "on an allowance"])
 async def test_waiting_uses_none_of_the_cap_and_a_later_stage_has_its_own(server, job):
     assert await server.run([job]) is None
 

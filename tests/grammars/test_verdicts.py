@@ -67,12 +67,12 @@ async def test_with_the_cache_off_each_request_is_tried_and_only_once():
         assert len(children.jobs) == count
 
 
-async def test_a_grammar_that_killed_its_child_is_refused_each_time_and_tried_once():
+async def test_a_grammar_whose_child_was_killed_is_refused_and_gets_another_chance():
     children = Children()
     for _ in range(3):
         with pytest.raises(Refused, match="too much time, memory or stack"):
             await children.request().try_request(CHAT, said("one", regex="explosive"))
-    assert sum("grammar" in job for job in children.jobs) == 1
+    assert sum("grammar" in job for job in children.jobs) == 3
 
 
 async def test_a_request_that_failed_its_rehearsal_has_not_passed():
@@ -84,11 +84,15 @@ async def test_a_request_that_failed_its_rehearsal_has_not_passed():
 
 async def test_one_tenants_flood_of_trials_does_not_hold_up_anothers():
     children = Children()
-    trials = (children.request().try_grammar({"regex": f"slow {at}"}) for at in range(50))
+    flooders = verdicts.TRIALS_AT_ONCE - 2
+    trials = (
+        children.request(f"flooder {at % flooders}").try_grammar({"regex": f"slow {at}"})
+        for at in range(50)
+    )
     flood = asyncio.gather(*trials)
     await asyncio.sleep(0)
     await asyncio.wait_for(children.request("zephyr").try_request(CHAT, said("one")), 30)
-    assert len(children.jobs) == verdicts.TENANT_TRIALS_AT_ONCE + 2
+    assert len(children.jobs) == flooders + 1 + 2
     children.may_end.set()
     await flood
 
@@ -119,6 +123,7 @@ async def test_a_child_that_hangs_is_given_up_and_not_held_against_its_grammar(m
     [
         {"tools": TOOLS},
         {"messages": [{"role": "developer", "tools": TOOLS}]},
+        {"messages": [{"role": "system", "content": [{"type": "tool_addition", "tool": {}}]}]},
         {"response_format": {"type": "json_object"}},
         {"text": {"format": {"type": "json_schema"}}},
         {"output_config": {"format": {"type": "json_schema"}}},
@@ -140,6 +145,12 @@ def test_a_trial_is_given_no_prompt_and_no_media():
     turns = [{"role": "user", "content": media}, {"content": "secret", "tools": TOOLS}]
     prompts = dict.fromkeys(["prompt", "text", "system", "instructions"], "secret")
     assert "secret" not in str(outline({"messages": turns, "input": turns, **prompts}))
+
+
+def test_a_trial_sees_the_tools_that_a_conversation_adds_and_removes():
+    changes = [{"type": kind, "tool": {"name": "f"}} for kind in ("tool_addition", "tool_removal")]
+    turns = [{"role": "system", "content": [{"type": "text", "text": "secret"}, *changes]}]
+    assert outline({"messages": turns})["messages"][1:] == [{"role": "system", "content": changes}]
 
 
 def test_a_deferred_tool_is_tried_as_if_it_were_loaded():

@@ -32,4 +32,16 @@ def way(request):
 
 
 class TestGrammars(grammars.Grammars):
-    pass
+    def test_an_agents_many_tools_are_served_and_still_checked(self, engine, salt):
+        optional = {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}
+        schema = {"type": "object", "properties": {f"p{n}": optional for n in range(12)}}
+
+        def offering(*schemas):
+            functions = ({"name": f"f{n}", "parameters": one} for n, one in enumerate(schemas))
+            offered = [{"type": "function", "function": one} for one in functions]
+            return chat(tools=offered, tool_choice="none")
+
+        status, text = grammars.send(engine, salt, offering(*[schema] * 160))
+        assert status == 200, text
+        status, text = grammars.send(engine, salt, offering(schema, {"required": 7}))
+        assert (status, "invalid 'parameters' schema" in text) == (400, True)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from kvseal.engines.grammars import quiet
 from kvseal.engines.kind import replace
 
 SAMPLE_ONE_IN = 32
@@ -15,6 +16,7 @@ def install() -> None:
     """Turn the cache off in each compiler that the engine makes, and note how it was made."""
     from xgrammar import GrammarCompiler
 
+    quiet.install()
     create = GrammarCompiler.__init__
 
     @functools.wraps(create)

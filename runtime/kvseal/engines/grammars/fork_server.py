@@ -89,6 +89,19 @@ def limit(cap: Cap) -> None:
     )
 
 
+class Allowance:
+    """In a child: CPU time for one kind of work, in all, which does not count towards its cap."""
+
+    def __init__(self, cpu_seconds: float) -> None:
+        self._left = cpu_seconds
+
+    def __enter__(self) -> None:
+        self._of_the_cap, _ = signal.setitimer(signal.ITIMER_PROF, self._left)
+
+    def __exit__(self, *_: object) -> None:
+        self._left, _interval = signal.setitimer(signal.ITIMER_PROF, self._of_the_cap)
+
+
 def _serve(
     control: socket.socket, warm_up: Callable[[], None], work: Callable[[Any], Any], cap: Cap
 ) -> None:

@@ -65,6 +65,10 @@ class GrammarTrials:
                 body = await admission.read(receive)
                 if not await _while_there(receive, own().try_request(path, request)):
                     return None
+                # A trial can outlast the scheduler's grace for a replaced key. Refused here, the
+                # request is signed again by the gate.
+                if not admission.is_valid(request["cache_salt"], self._pod):
+                    raise Refused(BAD_SALT)
                 receive = admission.replaying(body, receive)
         except (Refused, RecursionError) as error:
             message = str(error) if isinstance(error, Refused) else TOO_DEEP

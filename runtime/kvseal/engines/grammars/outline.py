@@ -18,12 +18,15 @@ _NO_PART = {
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
     *("stop", "stop_sequences", "logprobs", "top_logprobs"),
 }
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _WORD = "Hello"
 
 
 def has_grammar(request: Document) -> bool:
     """If this missed one, it would still be tried, as the request is handed to the scheduler."""
     parts = [request, *_objects(request.get("sampling_params")), *_turns_with_tools(request)]
+    if _tool_changes(request):
+        return True
     holders = _objects([request.get("text"), request.get("output_config")])
     formats = _objects([request.get("response_format"), *(one.get("format") for one in holders)])
     return any(part.get(name) for part in parts for name in _GRAMMARS) or any(
@@ -34,6 +37,7 @@ def has_grammar(request: Document) -> bool:
 def outline(request: Document) -> Document:
     """A word stands in for the prompt, so that a trial fetches no media and tokenizes little."""
     turns = [*_turns_with_tools(request), {"role": "user", "content": _WORD}]
+    turns += _tool_changes(request)
     stand_ins = {
         "messages": turns,
         "input": turns,
@@ -70,6 +74,16 @@ def _turns_with_tools(request: Document) -> list[Document]:
         for turn in turns
         if turn.get("tools")
     ]
+
+
+def _tool_changes(request: Document) -> list[Document]:
+    """Anthropic's turns that add or remove a tool, with those blocks alone."""
+    turns = []
+    for turn in _objects(request.get("messages")):
+        blocks = [one for one in _objects(turn.get("content")) if one.get("type") in _TOOL_CHANGES]
+        if blocks:
+            turns.append({"role": turn.get("role"), "content": blocks})
+    return turns
 
 
 def _all_loaded(tools: list[Any]) -> list[Any]:

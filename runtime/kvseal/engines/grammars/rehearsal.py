@@ -23,6 +23,10 @@ class _Over(ValueError):
     pass
 
 
+def is_under_way() -> bool:
+    return _grammars.get(None) is not None
+
+
 def stop_here(grammars: list[Any]) -> None:
     """A request with these is about to go to the scheduler. A rehearsal goes no further."""
     if (made := _grammars.get(None)) is not None:

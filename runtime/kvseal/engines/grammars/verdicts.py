@@ -13,7 +13,7 @@ from kvseal.engines.grammars.outline import Document, digest, outline, shape
 from kvseal.engines.grammars.trial import Grammar
 
 CACHE_BYTES = 32 << 20
-TRIALS_AT_ONCE, TENANT_TRIALS_AT_ONCE = 4, 2
+TRIALS_AT_ONCE = 6
 # Only for a child that is starved of CPU, or waits for something. The caps stop any other first.
 WALL_SECONDS = 300
 TOO_COSTLY = (
@@ -35,12 +35,13 @@ class Answered(Exception):
 
 
 class Queue:
-    """One tenant has only some of the places, and waits behind the others for its next."""
+    """A tenant has one place at a time. One more is spare, for whoever finds it free."""
 
     def __init__(self, run: Callable[[object], Awaitable[Any]]) -> None:
         self._run = run
         self._places = asyncio.Semaphore(TRIALS_AT_ONCE)
-        self._tenants: weakref.WeakValueDictionary[str, asyncio.Semaphore]
+        self._spare = asyncio.Lock()
+        self._tenants: weakref.WeakValueDictionary[str, asyncio.Lock]
         self._tenants = weakref.WeakValueDictionary()
         self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
@@ -50,9 +51,10 @@ class Queue:
         return self._locks.setdefault(slot, asyncio.Lock())
 
     async def run(self, tenant: str, job: object) -> Any:
-        own = self._tenants.setdefault(tenant, asyncio.Semaphore(TENANT_TRIALS_AT_ONCE))
+        own = self._tenants.setdefault(tenant, asyncio.Lock())
+        turn = self._spare if own.locked() and not self._spare.locked() else own
         try:
-            async with own, self._places, asyncio.timeout(WALL_SECONDS):
+            async with turn, self._places, asyncio.timeout(WALL_SECONDS):
                 return await self._run(job)
         except TimeoutError:
             raise Refused(TOO_BUSY) from None
@@ -77,12 +79,7 @@ class Verdicts:
         async with self._queue.alone(self._holder.slot(key)):
             if self._recall(key) is not None:
                 return
-            try:
-                played = await self._run({"path": path, "request": outlined})
-            except Killed:
-                # Not remembered: a field that is no part of the key may have caused it.
-                metrics.TRIALS.labels("stopped").inc()
-                raise Refused(TOO_COSTLY) from None
+            played = await self._run({"path": path, "request": outlined})
             if "status" in played:
                 raise Answered(**played)
             for grammar in played["grammars"]:
@@ -94,19 +91,20 @@ class Verdicts:
         key = digest(grammar)
         async with self._queue.alone(self._holder.slot(key)):
             if (verdict := self._recall(key)) is None:
-                try:
-                    verdict = await self._run({"grammar": grammar})
-                    result = "invalid" if "error" in verdict else "passed"
-                except Killed:
-                    verdict, result = {"error": TOO_COSTLY}, "stopped"
-                metrics.TRIALS.labels(result).inc()
+                verdict = await self._run({"grammar": grammar})
+                metrics.TRIALS.labels("invalid" if "error" in verdict else "passed").inc()
                 self._remember(key, verdict)
         if "error" in verdict:
             raise Refused(verdict["error"])
         return dict(verdict["changes"])
 
     async def _run(self, job: object) -> dict[str, Any]:
-        return dict(await self._queue.run(self._holder.tenant, job))
+        try:
+            return dict(await self._queue.run(self._holder.tenant, job))
+        except Killed:
+            # Not remembered: the cause may be another field, or a node that was short of memory.
+            metrics.TRIALS.labels("stopped").inc()
+            raise Refused(TOO_COSTLY) from None
 
     def _recall(self, key: bytes) -> dict[str, Any] | None:
         return self._own[key] if key in self._own else self._cache.get(self._holder, key)

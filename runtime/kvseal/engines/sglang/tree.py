@@ -44,7 +44,7 @@ class Tree:
             self._note,
         )
         self._split, core._split_node = core._split_node, self._split_span
-        # It would print every tenant's tokens when the pool runs out.
+        # It would print the lengths of every tenant's prompts when the pool runs out.
         replace(cache, "pretty_print", lambda: None)
 
     def __iter__(self) -> Iterator[int]:

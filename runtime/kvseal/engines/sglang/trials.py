@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.constrained.base_grammar_backend import (
@@ -10,10 +11,12 @@ from sglang.srt.constrained.base_grammar_backend import (
     InvalidGrammarObject,
     create_grammar_backend,
 )
+from sglang.srt.entrypoints.openai import serving_chat
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from kvseal.engines.grammars import middleware, trial
+from kvseal.engines.grammars import middleware, quiet, rehearsal, trial
+from kvseal.engines.grammars.fork_server import Allowance
 from kvseal.engines.grammars.trial import Grammar, Matcher
 from kvseal.engines.kind import replace, require
 
@@ -24,10 +27,12 @@ KINDS = {
     "ebnf": "ebnf",
     "structural_tag": "structural_tag",
 }
+SCHEMA_SECONDS = 15
 NO_BACKEND = "this engine serves no grammars: it has no --grammar-backend for this model"
 
 
 def install() -> None:
+    quiet.install()
     require(SamplingParams, *KINDS)
     require(BaseGrammarBackend, "_init_value_dispatch")
     generate = TokenizerManager.generate_request
@@ -42,6 +47,22 @@ def install() -> None:
                 yield answer
 
     replace(TokenizerManager, "generate_request", generate_tried)
+    _check_schemas_only_in_rehearsal()
+
+
+def _check_schemas_only_in_rehearsal() -> None:
+    """SGLang checks each tool's schema in Python, which for a hundred tools takes seconds.
+
+    So the check has time of its own in a rehearsal, and is not repeated on the shared event loop.
+    """
+    check, allowance = serving_chat.Draft202012Validator.check_schema, Allowance(SCHEMA_SECONDS)
+
+    def check_schema(schema: Any) -> None:
+        if rehearsal.is_under_way():
+            with allowance:
+                check(schema)
+
+    replace(serving_chat, "Draft202012Validator", SimpleNamespace(check_schema=check_schema))
 
 
 def _grammars(params: Any, preferred: dict[str, Any] | None) -> list[Grammar]:

@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.structured_output.request import get_structured_output_key
 
 from kvseal.engines.admission import App
-from kvseal.engines.grammars import middleware, trial
+from kvseal.engines.grammars import middleware, quiet, trial
 from kvseal.engines.grammars.trial import Grammar, Matcher
 from kvseal.engines.grammars.verdicts import Refused
 from kvseal.engines.kind import replace
@@ -26,6 +26,7 @@ class _Tried(StructuredOutputsParams):  # type: ignore[misc]
 
 
 def install() -> None:
+    quiet.install()
     add = AsyncLLM.add_request
 
     @functools.wraps(add)
