@@ -62,7 +62,7 @@ JOBS = {
     "wait": lambda: time.sleep(2 * CAP.cpu_seconds),
     "allocate": lambda: len(bytearray(TOO_MUCH_MEMORY)),
     "swallow bad_alloc": swallow_bad_alloc,
-    "crash": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+    "crash": lambda: signal.raise_signal(signal.SIGSEGV),
     "with more time": with_more_time,
     "on an allowance": lambda: on_an_allowance(1, 1),
     "past an allowance": lambda: on_an_allowance(2, 2),
