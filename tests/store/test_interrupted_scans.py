@@ -43,6 +43,8 @@ def interrupted(url, interruption):
 
 
 def restart(server):
+    # Redis refuses while the save that fed a new replica has yet to end.
+    eventually(lambda: not server.admin.info("persistence")["rdb_bgsave_in_progress"])
     server("SAVE")
     server.stop()
     server.start()
