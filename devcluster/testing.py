@@ -18,7 +18,7 @@ class Selection(NamedTuple):
     workers: int = 3
 
 
-USUAL = Selection("not wide and not soak", "about 12 minutes")
+USUAL = Selection("not wide and not soak", "about 9 minutes")
 SELECTIONS = {
     "unit": Selection("unit and not wide", "under a minute", workers=2),
     "engine": Selection("engine and not cluster and not wide"),
