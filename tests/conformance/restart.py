@@ -91,7 +91,8 @@ class Restart:
     def test_a_chats_next_turn_stores_the_last_answer_too(self, engine, env, store, tenant, salt):
         opening = tokens(2 * BLOCK - 8)
         answer = [token for token, _ in engine.complete(opening, salt, max_tokens=16).output]
-        store.wait_for(1, env, tenant)
+        # SGLang stores the answer's block at once, and vLLM with the next turn.
+        eventually(lambda: store.keys(env, tenant))
         turn = opening + answer + tokens(BLOCK)
         assert engine.complete(turn, salt).cached == 2 * BLOCK
         hit = engine.complete(turn, salt)

@@ -262,7 +262,9 @@ def test_the_probe_counts_a_tenants_own_hits_and_none_from_another(served):
     """Too few rounds for a verdict, which goes by time too."""
     url = f"http://127.0.0.1:{served.port}/v1"
     command = [Path(sys.executable).with_name("kvseal"), "probe", url, "--json", f"--model={MODEL}"]
-    command += ["--api=completions", "--words=66", "--rounds=5", "--alpha=0.05"]
+    # A hit leaves up to 31 tokens of a page and 36 of the ending, which is spelt letter by letter.
+    # The probe counts it if that is at least 16 fewer than the words.
+    command += ["--api=completions", "--words=90", "--rounds=5", "--alpha=0.05"]
     keys = {f"KVSEAL_PROBE_KEY_{one.upper()}": served.key(f"tenant-{one}") for one in "ab"}
     findings = json.loads(subprocess.run(command, env=keys, stdout=subprocess.PIPE).stdout)[
         "findings"
