@@ -1,8 +1,8 @@
 """Who may use each adapter. Pods follow it live, and each revision has its own list."""
 
-import hashlib
 import json
 
+from kvseal.gate.adapters import digest_of
 from kvseal_operator.api import names
 from kvseal_operator.api.model import EVERYONE
 from kvseal_operator.api.names import Object
@@ -41,7 +41,7 @@ def has_adapters(plan: Plan, pod: Object, report: PodReport) -> bool:
     adapters = plan.status.adapters.get(label(pod, names.REVISION) or "")
     if not (adapters and restricts_adapters(pod)):
         return True
-    return report.adapters == hashlib.sha256(adapter_tenants(adapters).encode()).hexdigest()[:16]
+    return report.adapters == digest_of(adapter_tenants(adapters).encode())
 
 
 def _updated(plan: Plan, adapter: AdapterAccess) -> AdapterAccess:

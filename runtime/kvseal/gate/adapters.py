@@ -34,7 +34,7 @@ class AdapterTenants:
         if not isinstance(document, dict) or not all(map(_is_names, document.values())):
             raise ConfigError(f"it is not {FORM}")
         by_adapter = {adapter: frozenset(tenants) for adapter, tenants in document.items()}
-        return cls(by_adapter, hashlib.sha256(data).hexdigest()[:16])
+        return cls(by_adapter, digest_of(data))
 
     def allows(self, tenant: str, adapter: str) -> bool:
         return not self.by_adapter.get(adapter, frozenset()).isdisjoint((tenant, EVERYONE))
@@ -55,6 +55,10 @@ class AdapterTenants:
             if model["id"] == base or self.allows(tenant, model["id"])
         ]
         return json.dumps(document).encode()
+
+
+def digest_of(file: bytes) -> str:
+    return hashlib.sha256(file).hexdigest()[:16]
 
 
 def _is_names(value: object) -> bool:
