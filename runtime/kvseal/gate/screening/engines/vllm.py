@@ -111,10 +111,9 @@ _SERVED = (
     Route(routes.RESPONSES, _RESPONSE, opening.of_response),
     Route("/v1/messages", _MESSAGES, opening.of_chat),
     Route("/v1/embeddings", _EMBEDDINGS, check=partial(sequences.check_inputs, "input")),
-    *(Route(path, _SCORES, check=_check_scores) for path in ("/score", "/v1/score")),
     *(
         Route(path, _SCORES, check=_check_scores)
-        for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+        for path in ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
     ),
     Route(routes.MODELS, None),
     Route("/tokenize", _TOKENIZE),
