@@ -12,9 +12,21 @@ from tests.golden.samples import RING
 
 SCOPES = ["Tenant", "User", "Session", "Request"]
 SHARED = {"scope": st.sampled_from(SCOPES), "generation": NUMBERS}
-TENANTS = st.builds(TenantPolicy, blocked=st.booleans(), cache=st.booleans(), **SHARED)
+COUNTS = st.integers(1, 2**63 - 1)
+TENANTS = st.builds(
+    TenantPolicy,
+    blocked=st.booleans(),
+    cache=st.booleans(),
+    weight=COUNTS,
+    max_requests=st.none() | COUNTS,
+    **SHARED,
+)
 POLICIES = st.builds(
-    Policy, enabled=st.booleans(), tenants=st.dictionaries(NAMES, TENANTS, max_size=3), **SHARED
+    Policy,
+    enabled=st.booleans(),
+    max_tenant_requests=st.none() | COUNTS,
+    tenants=st.dictionaries(NAMES, TENANTS, max_size=3),
+    **SHARED,
 )
 
 
@@ -27,13 +39,21 @@ def test_a_policy_comes_back_and_its_digest_tells_it_from_others(policy, other):
 
 @steady
 @given(POLICIES, TENANTS)
-def test_a_tenants_settings_only_tighten_everyones(policy, own):
+def test_a_tenants_cache_settings_only_tighten_everyones(policy, own):
     assert replace(policy, tenants={"acme": own}).for_tenant("acme") == TenantPolicy(
         blocked=own.blocked,
         cache=policy.enabled and own.cache,
         scope=SCOPES[max(SCOPES.index(policy.scope), SCOPES.index(own.scope))],
         generation=max(policy.generation, own.generation),
+        weight=own.weight,
+        max_requests=own.max_requests or policy.max_tenant_requests,
     )
+
+
+def test_a_tenants_own_cap_may_be_above_or_below_that_of_the_others():
+    own = {"big": TenantPolicy(max_requests=99), "small": TenantPolicy(max_requests=1)}
+    policy = Policy(max_tenant_requests=8, tenants=own)
+    assert [policy.for_tenant(name).max_requests for name in (*own, "other")] == [99, 1, 8]
 
 
 @steady
@@ -60,6 +80,10 @@ def test_a_repr_names_no_tenant():
         ('"generation": true', "generation must be"),
         ('"generation": 9223372036854775808', "generation must be"),
         ('"max_write_rate": 0', "max_write_rate must be"),
+        ('"max_tenant_requests": 0', "max_tenant_requests must be"),
+        ('"tenants": {"acme": {"weight": 0}}', "weight must be a whole number, 1 or more"),
+        ('"tenants": {"acme": {"weight": 0.5}}', "weight must be a whole number"),
+        ('"tenants": {"acme": {"max_requests": "8"}}', "max_requests must be"),
         ('"enabled": "false"', "enabled must be one of"),
         ('"enabled": 0', "enabled must be one of"),
         ('"scope": "user"', "scope must be one of"),

@@ -26,12 +26,19 @@ class TenantPolicy:
     cache: bool = True
     scope: Scope = "Tenant"
     generation: int = 0
+    weight: int = 1
+    """Its share of a busy engine, beside the weights of the other tenants that are waiting."""
+    max_requests: int | None = None
+    """Its requests in flight on each replica."""
 
     def __post_init__(self) -> None:
         _require_one_of("blocked", self.blocked, (True, False))
         _require_one_of("cache", self.cache, (True, False))
         _require_one_of("scope", self.scope, get_args(Scope))
         _require_whole("generation", self.generation, least=0)
+        _require_whole("weight", self.weight, least=1)
+        if self.max_requests is not None:
+            _require_whole("max_requests", self.max_requests, least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,8 @@ class Policy:
     batching: Batching = "Shared"
     max_write_rate: int | None = None
     """Bytes a second, for each pod."""
+    max_tenant_requests: int | None = None
+    """The `max_requests` of each tenant that has none of its own."""
     # By name, not by label: labels change with the identity key, which is in another file.
     tenants: Mapping[str, TenantPolicy] = field(default_factory=dict, repr=False)
     # For each identity key. Not a cached_property, whose lock a fork can leave held.
@@ -58,6 +67,8 @@ class Policy:
         _require_whole("generation", self.generation, least=0)
         if self.max_write_rate is not None:
             _require_whole("max_write_rate", self.max_write_rate, least=1)
+        if self.max_tenant_requests is not None:
+            _require_whole("max_tenant_requests", self.max_tenant_requests, least=1)
         _require_one_of("enabled", self.enabled, (True, False))
         _require_one_of("scope", self.scope, get_args(Scope))
         _require_one_of("scrub", self.scrub, get_args(Scrub))
@@ -66,23 +77,25 @@ class Policy:
             raise ConfigError("each of the policy's tenants must have a name")
 
     def for_tenant(self, name: str) -> TenantPolicy:
-        """What holds for one tenant. Its own settings can only tighten everyone's."""
-        return self._tightened(self.tenants.get(name, TenantPolicy()))
+        """What holds for one tenant. Its own cache settings can only tighten everyone's."""
+        return self._applied(self.tenants.get(name, TenantPolicy()))
 
     def for_label(self, ring: Keyring, label: str) -> TenantPolicy:
         """The same, for an engine, which knows a tenant by its label alone."""
         if (rules := self._by_label.get(ring.identity)) is None:
             rules = {tenant_label(ring, name): self.for_tenant(name) for name in self.tenants}
-            rules[None] = self._tightened(TenantPolicy())
+            rules[None] = self._applied(TenantPolicy())
             self._by_label[ring.identity] = rules
         return rules.get(label) or rules[None]
 
-    def _tightened(self, own: TenantPolicy) -> TenantPolicy:
+    def _applied(self, own: TenantPolicy) -> TenantPolicy:
         return TenantPolicy(
             blocked=own.blocked,
             cache=own.cache and self.enabled,
             scope=max(own.scope, self.scope, key=get_args(Scope).index),
             generation=max(own.generation, self.generation),
+            weight=own.weight,
+            max_requests=own.max_requests or self.max_tenant_requests,
         )
 
     def dumps(self) -> bytes:
