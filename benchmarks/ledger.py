@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measure import Row
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.models import model_folder
-from kvseal.engines.inject import inject
+from kvseal.engines.launch.inject import inject
 from tests.vllm.pod import engine_env, mount, python
 
 # 1% of a GPU's step of 10 ms.

@@ -14,9 +14,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from benchmarks.accounts import SPENT, charged
-from kvseal.blocks.scrubber import Scrubber
-from kvseal.blocks.sentry import Sentry, Table
-from kvseal.engines.vllm.custody import Custody
+from kvseal.engines.vllm.tracker import PoolTracker
+from kvseal.state.guard import RankGuard, Table
+from kvseal.state.scrubber import Scrubber
 from tests.vllm.inside import core
 
 PROMPT, BLOCK, TENANTS = 8192, 16, 16
@@ -48,7 +48,7 @@ class Engine:
         Path(self.scheduler.board.path).unlink()
         # Blocks of a few bytes: what it takes to zero real ones has a benchmark of its own.
         scrubber = Scrubber([torch.zeros(blocks, 2, device=device)], blocks)
-        self.sentry = Sentry(0, self.scheduler.board, scrubber, self.tables)
+        self.guard = RankGuard(0, self.scheduler.board, scrubber, self.tables)
         for _ in range(sequences):
             self.add()
         while self.scheduler.waiting:
@@ -78,7 +78,7 @@ class Engine:
         charged("worker", self._check)(output)
         charged("table", operator.eq)(*self.twins)
         # On a GPU the answer comes from another thread, while the model would be computing.
-        self.sentry.vouches_for(output.kvseal_orders.step)
+        self.guard.vouches_for(output.kvseal_plan.step)
         requests = self.scheduler.requests
         sampled = {
             name: [7] * (requests[name].num_computed_tokens >= requests[name].num_tokens)
@@ -93,8 +93,8 @@ class Engine:
         return request
 
     def _check(self, output):
-        self.sentry.begin(output.kvseal_orders)
-        self.sentry.check(self.rows, self.tables)
+        self.guard.begin(output.kvseal_plan)
+        self.guard.check(self.rows, self.tables)
 
     def _follow(self, output):
         for name in output.finished_req_ids:
@@ -119,7 +119,7 @@ def instrument():
             # Part of a timer's own cost falls on its caller. A second one shows how much.
             setattr(owner, name, charged("timer", charged("engine", getattr(owner, name))))
     for name in ("_taken", "_freed"):
-        setattr(Custody, name, charged("scheduler", getattr(Custody, name)))
+        setattr(PoolTracker, name, charged("scheduler", getattr(PoolTracker, name)))
 
 
 def measure(sequences, device):

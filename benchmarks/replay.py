@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from benchmarks.measure import BOUNDARY
 from kvseal import Keyring
-from kvseal.blocks.ledger import Ledger
-from kvseal.blocks.lifetime import Terms
 from kvseal.gate.salting import salt_of
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.screened import screen
+from kvseal.state.ledger import Ledger
+from kvseal.state.snapshot import PolicySnapshot
 
 BLOCK_TOKENS = 512
 
@@ -101,10 +101,10 @@ def stock(trace, blocks=None):
 def sealed(trace, openings, policy, blocks=None, ring=None):
     """Hits in each minute. Each keyring gives the conversations other phases."""
     ring, pool, hits, now = ring or Keyring.generate(), _pool(trace, blocks), Counter(), 0.0
-    ledger = Ledger(pool.size, Terms(policy, ring, 0), pool.unindex, lambda: now)
+    ledger = Ledger(pool.size, PolicySnapshot(policy, ring, 0), pool.unindex, lambda: now)
     for request, opening in zip(trace, openings, strict=True):
         now = request.seconds
-        ledger.follow(Terms(policy, ring, int(now // policy.epoch)))
+        ledger.follow(PolicySnapshot(policy, ring, int(now // policy.epoch)))
         ledger.expire()
         ticket = ledger.admit(
             "request", salt_of(BOUNDARY, opening, ring, policy, now), ring.identity

@@ -5,7 +5,7 @@ import random
 import torch
 
 from benchmarks.measure import MIB, compare
-from kvseal.blocks.scrubber import Scrubber
+from kvseal.state.scrubber import Scrubber
 
 # Llama 3.1's layers, and the KV heads that one rank holds.
 MODELS = {"8B": (32, 8), "70B": (80, 8), "70B, one rank of 8": (80, 1)}

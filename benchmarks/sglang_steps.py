@@ -65,12 +65,12 @@ class Engine(Core):
         pass
 
     def _instrument(self):
-        scheduler, sentry = self.scheduler, self.scheduler._steps._sentry
+        scheduler, guard = self.scheduler, self.scheduler._steps._guard
         for owner, name, account in (
             (scheduler, "_before", "scheduler"),
             (scheduler._steps, "confirm", "scheduler"),
-            (sentry, "begin", "worker"),
-            (sentry, "check_slots", "worker"),
+            (guard, "begin", "worker"),
+            (guard, "check_slots", "worker"),
         ):
             setattr(owner, name, charged(account, getattr(owner, name)))
 

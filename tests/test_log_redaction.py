@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from kvseal.engines import logs
+from kvseal.engines.launch import logs
 from kvseal.engines.vllm.redaction import REDACTION
 from tests.support.redaction import undone
 

@@ -8,7 +8,6 @@ import pytest
 
 from kvseal import Keyring
 from kvseal.core.policy import TenantPolicy
-from tests.blocks.rig import NO_GPU
 from tests.conformance.steps import (
     apply,
     cache,
@@ -18,6 +17,7 @@ from tests.conformance.steps import (
     scrubbed,
     steps_of_two_tenants,
 )
+from tests.state.rig import NO_GPU
 from tests.support.processes import eventually
 from tests.vllm.pod import BLOCK, salt_of, set_policy, signed, tokens
 

@@ -4,7 +4,7 @@ import pytest
 
 from devcluster.setup.engine import engine_prefix
 from devcluster.setup.makers import makers_package
-from kvseal.engines.kinds import BY_PACKAGE
+from kvseal.engines.supported import BY_PACKAGE
 from kvseal.gate.screening.engines import ROUTES
 from tests.gate.classifying import assert_refused, declared_in, unclassified
 from tests.gate.rig import BODIES, CHAT, HELLO, MESSAGES, ZEPHYR

@@ -1,11 +1,11 @@
 """Holders and terms, with no pod."""
 
 from kvseal import Keyring
-from kvseal.blocks.lifetime import Terms
 from kvseal.core.boundary import tenant_label
 from kvseal.core.policy import Policy
 from kvseal.core.salt import Salt
 from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.state.snapshot import PolicySnapshot
 
 RING = Keyring.generate()
 EPOCH = 7
@@ -17,11 +17,11 @@ def holder(tenant="acme", user="", generation=0, bucket=EPOCH, ring=RING):
     return Holder(salt, ring.identity)
 
 
-def terms(ring=RING, epoch_number=EPOCH, **policy):
-    return Terms(Policy(**policy), ring, epoch_number)
+def snapshot(ring=RING, epoch_number=EPOCH, **policy):
+    return PolicySnapshot(Policy(**policy), ring, epoch_number)
 
 
 def cache_under(max_bytes=ROOMY, clock=lambda: 0, **policy):
     cache = BoundaryCache(max_bytes, clock)
-    cache.follow(terms(**policy))
+    cache.follow(snapshot(**policy))
     return cache

@@ -6,17 +6,17 @@ from kvseal import Keyring
 from kvseal.core.policy import TenantPolicy
 from kvseal.engines.grammars.cache import ENTRY_BYTES
 from kvseal.engines.grammars.compiling import Compilations, Compiled
-from tests.grammars.rig import EPOCH, cache_under, holder, terms
+from tests.grammars.rig import EPOCH, cache_under, holder, snapshot
 
 ENDINGS = {
-    "purge": terms(generation=1),
-    "tenant's purge": terms(tenants={"acme": TenantPolicy(generation=1)}),
-    "switch": terms(enabled=False),
-    "blocked": terms(tenants={"acme": TenantPolicy(blocked=True)}),
-    "epoch": terms(epoch_number=EPOCH + 1),
-    "new identity key": terms(ring=Keyring.generate()),
-    "unreadable keyring": terms(ring=None),
-    "immediate scrub": terms(scrub="Immediate"),
+    "purge": snapshot(generation=1),
+    "tenant's purge": snapshot(tenants={"acme": TenantPolicy(generation=1)}),
+    "switch": snapshot(enabled=False),
+    "blocked": snapshot(tenants={"acme": TenantPolicy(blocked=True)}),
+    "epoch": snapshot(epoch_number=EPOCH + 1),
+    "new identity key": snapshot(ring=Keyring.generate()),
+    "unreadable keyring": snapshot(ring=None),
+    "immediate scrub": snapshot(scrub="Immediate"),
 }
 
 
@@ -33,7 +33,7 @@ def test_only_its_own_boundary_finds_an_entry():
 def test_an_entry_ends_with_its_boundarys_blocks_and_none_is_kept_after(ending):
     cache = cache_under()
     cache.put(holder(), "schema", "compiled", 1)
-    cache.follow(terms())
+    cache.follow(snapshot())
     assert len(cache) == 1
     cache.follow(ENDINGS[ending])
     assert len(cache) == 0
@@ -62,7 +62,7 @@ def test_an_entry_ends_once_it_has_gone_unused_for_the_ttl():
     now = 9
     assert cache.get(holder(), "used")
     for now, left in ((10, 1), (18, 1), (19, 0)):  # noqa: B007 - the clock reads it
-        cache.follow(terms(ttl=10))
+        cache.follow(snapshot(ttl=10))
         assert len(cache) == left
 
 

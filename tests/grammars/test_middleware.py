@@ -8,7 +8,7 @@ from kvseal import Keyring
 from kvseal.core.pod import Pod
 from kvseal.core.policy import Policy
 from kvseal.core.salt import Salt
-from kvseal.engines import admission
+from kvseal.engines.api import admission
 from kvseal.engines.grammars.middleware import GrammarTrials
 from kvseal.engines.grammars.verdicts import Queue
 

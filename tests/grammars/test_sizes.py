@@ -1,6 +1,6 @@
 import pytest
 
-from kvseal.engines import sizes
+from kvseal.engines.api import sizes
 
 IDS = list(range(10_000))
 

@@ -8,7 +8,7 @@ import yaml
 from devcluster.client import CommandFailed
 from devcluster.generate import generated
 from devcluster.setup.cache import CHECKOUT
-from kvseal.engines.kinds import BY_NAME
+from kvseal.engines.supported import BY_NAME
 from kvseal_operator.cluster.api import Api, ApiError, path
 from kvseal_operator.kubectl import main
 from tests.operator.space import manifest, merged

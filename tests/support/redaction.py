@@ -6,7 +6,7 @@ import os
 import warnings
 from unittest import mock
 
-from kvseal.engines import logs
+from kvseal.engines.launch import logs
 
 
 @contextlib.contextmanager

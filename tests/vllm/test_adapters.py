@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvseal.core.errors import KvsealError
-from kvseal.engines import adapters
+from kvseal.engines.launch import adapters
 from kvseal.engines.vllm.launcher import _lora_args
 from kvseal.provenance.fingerprint import fingerprint
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kvseal.cli import main
-from kvseal.engines.bootstrap import MINIMUM
+from kvseal.engines.launch.bootstrap import MINIMUM
 from tests.store.servers import Server
 from tests.vllm.pod import python
 

@@ -13,7 +13,7 @@ import pytest
 from devcluster.setup.models import tiny_model
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.verification import Verification
+from kvseal.engines.launch.verification import Verification
 from kvseal.provenance.fingerprint import fingerprint
 from tests.vllm.pod import engine_env, launcher, mount, python
 
@@ -148,10 +148,10 @@ def test_a_file_in_the_sockets_place_is_left_alone(env, path):
 
 
 def test_the_cause_in_a_child_process_outranks_its_effects(env):
-    child = "from kvseal.engines import fatal; fatal.record(ValueError('the\\\\ncause'))"
+    child = "from kvseal.engines.launch import fatal; fatal.record(ValueError('the\\\\ncause'))"
     parent = f"""
 import subprocess, sys
-from kvseal.engines import fatal
+from kvseal.engines.launch import fatal
 fatal.print_at_exit()
 subprocess.run([sys.executable, "-c", "{child}"])
 with fatal.recording():

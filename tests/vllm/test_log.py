@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvseal.engines.logs import WITHHELD
+from kvseal.engines.launch.logs import WITHHELD
 from tests.support.processes import eventually
 
 CALL = {"id": "1", "type": "function", "function": {"name": "Zq_tool", "arguments": "{"}}

@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 import torch
 
-from kvseal.blocks.board import Board, Shape
-from kvseal.blocks.orders import Lease, Orders
-from kvseal.blocks.scrubber import Scrubber
-from kvseal.blocks.sentry import Sentry
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.core.prompt import chain
-from kvseal.engines.budget import Budget
 from kvseal.engines.vllm.offload import mover, planner
 from kvseal.engines.vllm.offload.mover import Mover
 from kvseal.engines.vllm.offload.planner import Planner
 from kvseal.engines.vllm.offload.pool import Pool
 from kvseal.engines.vllm.offload.transfer import Transfer
+from kvseal.state.acks import Board, Shape
+from kvseal.state.guard import RankGuard
+from kvseal.state.plan import Lease, StepPlan
+from kvseal.state.scrubber import Scrubber
 from kvseal.store.entries import Entries
-from tests.blocks.rig import DEVICES, LAYOUTS, Clock
+from kvseal.transfer.budget import Budget
+from tests.state.rig import DEVICES, LAYOUTS, Clock
 from tests.support.processes import eventually
 from tests.vllm.pod import mount, salt_of
 
@@ -58,9 +58,9 @@ class Bench:
         board = Board.create(Shape(ranks=1, steps=3, findings=1))
         Path(board.path).unlink()
         scrubber = Scrubber(tensors, BLOCKS)
-        self.sentry = sentry = Sentry(0, board, scrubber, [])
-        sentry.begin(Orders(LEASE.step, grants=dict.fromkeys(range(1, BLOCKS), LEASE.owner)))
-        return tensors, Mover(self.entries, self.pod.provenance, pool, layout, sentry, self.clock)
+        self.guard = guard = RankGuard(0, board, scrubber, [])
+        guard.begin(StepPlan(LEASE.step, grants=dict.fromkeys(range(1, BLOCKS), LEASE.owner)))
+        return tensors, Mover(self.entries, self.pod.provenance, pool, layout, guard, self.clock)
 
     def planner(self, *layouts):
         unlimited = Budget(lambda: None, 1)
@@ -145,14 +145,14 @@ def test_a_load_that_ends_after_its_block_has_changed_hands_writes_nothing(bench
     bench.wait_for(1)
     tensors, loader = bench.worker()
     loader.start_load(bench.transfer(2))
-    bench.sentry.begin(Orders(2, scrub=[2], grants={2: LEASE.owner + 1}))
+    bench.guard.begin(StepPlan(2, scrub=[2], grants={2: LEASE.owner + 1}))
     assert eventually(loader.finish_loads) == {"request": False}
     assert not any(layer[2].any() for layer in tensors)
 
 
 def test_a_save_of_a_block_that_has_changed_hands_is_dropped_even_if_it_came_back(bench):
     _, saver = bench.worker()
-    bench.sentry.begin(Orders(2, scrub=[1], grants={1: LEASE.owner}))
+    bench.guard.begin(StepPlan(2, scrub=[1], grants={1: LEASE.owner}))
     saver.save(bench.transfer(1))
     saver._writer.submit(int).result()
     assert bench.store.keys(bench.env, "acme") == set()

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.engine
 
 DEAF_IMPORT = """
 import time
-from kvseal.engines import fatal
+from kvseal.engines.launch import fatal
 fatal.PATIENCE_SECONDS = 1
 print("importing", flush=True)
 while True:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt
 
-from kvseal.engines.kind import Kind
-from kvseal.engines.kinds import BY_NAME
+from kvseal.engines.settings import EngineType
+from kvseal.engines.supported import BY_NAME
 from kvseal_operator.api.refusals import FLAGS, VARIABLES
 from kvseal_operator.api.schema import Flag, Model, ObjectName, Rule, matching
 
@@ -104,7 +104,7 @@ class Engine(Model):
     """Where the engine sees volumes of `podTemplate`. What they hold is not measured."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> EngineType:
         return BY_NAME[self.type]
 
     def refusal(self) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationInfo
 from pydantic_core import PydanticCustomError
 
-from kvseal.engines.kind import Kind
-from kvseal.engines.kinds import BY_NAME
+from kvseal.engines.settings import EngineType
+from kvseal.engines.supported import BY_NAME
 from kvseal_operator.api.names import Object
 
 
@@ -17,7 +17,7 @@ class Refusals:
     """Of the items of one list in `spec.engine`. Which are refused depends on its `type`."""
 
     field: str
-    reasons_of: Callable[[Kind], Mapping[str, str]]
+    reasons_of: Callable[[EngineType], Mapping[str, str]]
     name_of: Callable[[Any], str]
     cel_name: str
     """The name of the item `x`."""
@@ -40,7 +40,7 @@ class Refusals:
                     kind, [name for name in reasons if reasons[name] == reason], reason
                 )
 
-    def _rule(self, kind: Kind, names: list[str], reason: str) -> Object:
+    def _rule(self, kind: EngineType, names: list[str], reason: str) -> Object:
         items, refused = f"self.{self.field}", f"{self.cel_name} in {names}"
         message = f"%s is refused: {reason}"
         first = f"{items}.map(x, {refused}, {self.cel_name})[0]"

@@ -15,7 +15,7 @@ import uvloop
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines.kinds import BY_PACKAGE
+from kvseal.engines.supported import BY_PACKAGE
 from kvseal.gate.identity import Authenticator
 from kvseal.gate.identity.api_keys import ApiKeys
 from kvseal.gate.identity.header import TrustedHeaders

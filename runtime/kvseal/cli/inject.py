@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kvseal.engines.inject import inject
+from kvseal.engines.launch.inject import inject
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

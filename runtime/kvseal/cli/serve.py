@@ -13,8 +13,8 @@ import uvloop
 from kvseal.cli import gate
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.inject import inject
-from kvseal.engines.kinds import BY_PACKAGE
+from kvseal.engines.launch.inject import inject
+from kvseal.engines.supported import BY_PACKAGE
 from kvseal.gate.server import serve
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import Source

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from kvseal.engines.admission import BAD_SALT
+from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.sglang.batching import Batching
 from kvseal.engines.sglang.scheduler import BEAMS, STOPPED
 from tests.sglang.inside.core import ENV, RIGHT, WRONG, tokens

@@ -22,10 +22,10 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from kvseal.blocks.lifetime import Terms
 from kvseal.core.pod import Pod
 from kvseal.engines.sglang import process
 from kvseal.engines.sglang.link import Call
+from kvseal.state.snapshot import PolicySnapshot
 from tests.vllm import mounts
 
 ENV = os.environ
@@ -132,8 +132,8 @@ class Core:
 
     def follow(self, **changes):
         mounts.set_policy(ENV, **changes)
-        terms = Terms.read(Pod.from_env(), time.time())
-        self._inbox.append(messages.SetInternalStateReq(server_args=terms))
+        snapshot = PolicySnapshot.read(Pod.from_env(), time.time())
+        self._inbox.append(messages.SetInternalStateReq(server_args=snapshot))
 
     def tick(self, seconds=0):
         """One turn of the loop, which begins with the heartbeat."""

@@ -129,5 +129,5 @@ def test_a_steps_orders_survive_the_way_to_a_worker():
     sent, writer = core.steps[0], MessageQueue(n_reader=1, n_local_reader=1)
     reader = MessageQueue.create_from_handle(writer.export_handle(), rank=0)
     writer.enqueue(sent)
-    assert sent.kvseal_orders.grants
-    assert reader.dequeue(timeout=60).kvseal_orders == sent.kvseal_orders
+    assert sent.kvseal_plan.grants
+    assert reader.dequeue(timeout=60).kvseal_plan == sent.kvseal_plan

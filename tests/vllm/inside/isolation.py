@@ -13,8 +13,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import Request, RequestStatus
 
-from kvseal.blocks import metrics
-from kvseal.blocks.lifetime import Cause
+from kvseal.state import metrics
+from kvseal.state.snapshot import Cause
 from tests.vllm import mounts
 from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, refusal, request
 
@@ -66,7 +66,7 @@ def test_a_stale_id_in_a_workers_table_stops_that_request_alone(asynchronous):
         core.run("warm", OTHER, "zephyr")
         plant_once(core.worker, "reader", block := core.holding(SECRET)[0])
         before = metrics.VIOLATIONS.labels("worker")._value.get()
-        with logged("kvseal.blocks.report") as incidents:
+        with logged("kvseal.state.report") as incidents:
             core.add("bystander", range(100, 140), "third", max_tokens=3)
             core.run("reader", OTHER, "zephyr", max_tokens=3)
         assert bool(core.worker.read["reader"] & set(SECRET)) == (not sealed)
@@ -78,7 +78,7 @@ def test_a_stale_id_in_a_workers_table_stops_that_request_alone(asynchronous):
         {
             "incident": "violation",
             "check": "worker",
-            "batch": step.kvseal_orders.step,
+            "batch": step.kvseal_plan.step,
             "request": "reader",
             "boundary": digest("zephyr"),
             "block": block,
@@ -153,7 +153,7 @@ def test_an_index_that_ignores_the_salt_gives_an_error_and_not_a_hit(asynchronou
         core.drain()
         confused = request("reader", OTHER, "zephyr")
         confused.block_hashes[:] = victim.block_hashes
-        with logged("kvseal.blocks.report") as incidents:
+        with logged("kvseal.state.report") as incidents:
             core.submit(confused)
             core.drain()
         assert bool(core.worker.read["reader"] & set(SECRET)) == (not sealed)
@@ -228,7 +228,7 @@ def test_what_a_window_had_left_is_no_violation_when_its_request_has_since_begun
     core.depth = 5
     plant_once(core.worker, "long", 16)
     core.step()
-    assert scheduler.board.collect(core.steps[-1].kvseal_orders.step)
+    assert scheduler.board.collect(core.steps[-1].kvseal_plan.step)
     scheduler._preempt_request(scheduler.running.pop(), 0.0)
     scheduler.ledger.condemn(range(1, 17), Cause.EXPIRED)
     core.step()

@@ -19,7 +19,7 @@ from vllm.tokenizers import get_tokenizer
 from vllm.tool_parsers.pythonic_tool_parser import PythonicToolParser
 from vllm.v1.core.sched.output import NewRequestData
 
-from kvseal.engines.logs import WITHHELD
+from kvseal.engines.launch.logs import WITHHELD
 from kvseal.engines.vllm.redaction import REDACTION
 from tests.support.redaction import undone
 

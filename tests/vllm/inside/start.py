@@ -159,7 +159,7 @@ def test_a_version_that_was_not_tested_gets_a_warning_and_goes_on_to_its_self_te
     for version, warnings in {server.vllm.__version__: 0, "0.99.1": 1}.items():
         with (
             mock.patch.object(server.vllm, "__version__", version),
-            logged("kvseal.engines.kind", logging.WARNING) as lines,
+            logged("kvseal.engines.settings", logging.WARNING) as lines,
         ):
             assert serve(engine := mock.Mock(), mock.Mock()) is None
         assert engine in admission._guarded

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvseal import Keyring
-from kvseal.blocks import metrics
-from kvseal.blocks.sentry import Sentry
 from kvseal.core.pod import Pod
-from kvseal.engines import fatal
+from kvseal.engines.api.watch import Watch
+from kvseal.engines.launch import fatal
 from kvseal.engines.vllm import admission, control
 from kvseal.engines.vllm.link import Link
-from kvseal.engines.watch import Watch
+from kvseal.state import metrics
+from kvseal.state.guard import RankGuard
 from tests.vllm import mounts
 from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, request
 from tests.vllm.inside.isolation import OTHER, SECRET, plant_once
@@ -209,7 +209,9 @@ def test_a_scrubber_that_zeroes_the_wrong_memory_fails_the_self_test():
 
 
 def test_a_worker_that_checks_no_table_fails_the_self_test():
-    with mock.patch.object(Sentry, "check", autospec=True, side_effect=lambda own, *_: own.skip()):
+    with mock.patch.object(
+        RankGuard, "check", autospec=True, side_effect=lambda own, *_: own.skip()
+    ):
         assert watched(Engine(Core(False))) == [failed("a worker's block table was not checked")]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from kvseal.blocks.lifetime import UNREADABLE, Terms
 from kvseal.core.salt import Salt
+from kvseal.state.snapshot import UNREADABLE, PolicySnapshot
 
 T = TypeVar("T")
 # What an entry takes beside its value, so that a flood of empty ones is bounded too.
@@ -48,7 +48,7 @@ class BoundaryCache(Generic[T]):
     def __init__(self, max_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_bytes = max_bytes
         self._clock = clock
-        self._terms = Terms(UNREADABLE, None, 0)
+        self._snapshot = PolicySnapshot(UNREADABLE, None, 0)
         self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()  # the longest unused first
         self._bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -77,22 +77,24 @@ class BoundaryCache(Generic[T]):
             while self._bytes.total() > self._max_bytes:
                 self._evict()
 
-    def follow(self, terms: Terms) -> None:
+    def follow(self, snapshot: PolicySnapshot) -> None:
         """Apply the policy and the clock. Call it often, on an idle engine too."""
         with self._lock:
-            before, self._terms = self._terms, terms
-            if not terms.same_as(before):
+            before, self._snapshot = self._snapshot, snapshot
+            if not snapshot.same_as(before):
                 for slot, entry in list(self._entries.items()):
                     if not self._may_keep(entry.maker):
                         self._drop(slot)
             self._expire()
 
     def _may_keep(self, holder: Holder) -> bool:
-        terms = self._terms
-        return terms.policy.scrub == "Deferred" and not terms.bar(holder.salt, holder.identity)
+        snapshot = self._snapshot
+        return snapshot.policy.scrub == "Deferred" and not snapshot.bar(
+            holder.salt, holder.identity
+        )
 
     def _expire(self) -> None:
-        due = self._clock() - self._terms.policy.ttl
+        due = self._clock() - self._snapshot.policy.ttl
         while self._entries and self._entries[oldest := next(iter(self._entries))].used_at <= due:
             self._drop(oldest)
 

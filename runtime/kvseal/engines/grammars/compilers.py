@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvseal.engines.grammars import quiet
-from kvseal.engines.kind import replace
+from kvseal.engines.patches import replace
 
 SAMPLE_ONE_IN = 32
 

@@ -9,18 +9,19 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
-from kvseal.blocks.lifetime import Terms
 from kvseal.core.errors import ConfigError, InvalidSalt
 from kvseal.core.pod import Pod
 from kvseal.core.salt import Salt
-from kvseal.engines import admission, fatal
-from kvseal.engines.admission import BAD_SALT, App, Message, Receive, Send
+from kvseal.engines.api import admission
+from kvseal.engines.api.admission import BAD_SALT, App, Message, Receive, Send
 from kvseal.engines.grammars import compilers, rehearsal, trial, verdicts
 from kvseal.engines.grammars.cache import BoundaryCache, Holder
 from kvseal.engines.grammars.fork_server import ForkServer, ServerGone
 from kvseal.engines.grammars.outline import Document, has_grammar
 from kvseal.engines.grammars.trial import Compiler, Grammar
 from kvseal.engines.grammars.verdicts import Answered, Queue, Refused, Verdicts
+from kvseal.engines.launch import fatal
+from kvseal.state.snapshot import PolicySnapshot
 
 SWEEP_SECONDS = 0.2
 MAX_ERROR_CHARACTERS = 2000
@@ -95,7 +96,7 @@ class GrammarTrials:
         return Verdicts(Holder(salt, ring.identity), self._queue, self.cache)
 
     def _follow(self) -> None:
-        self.cache.follow(Terms.read(self._pod, time.time()))
+        self.cache.follow(PolicySnapshot.read(self._pod, time.time()))
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:
         with contextlib.ExitStack() as stack:

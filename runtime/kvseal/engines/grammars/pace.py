@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvseal.engines.grammars import metrics
-from kvseal.engines.kind import replace
+from kvseal.engines.patches import replace
 
 TENANT_STEP_SECONDS = 0.5
 # A matcher's pace is a moving average of its CPU time in a step, over about this many.

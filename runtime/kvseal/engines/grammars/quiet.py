@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvseal.engines.kind import replace, require
+from kvseal.engines.patches import replace, require
 
 GOOD, FAILED = 0, 4  # of std::ios_base::iostate
 

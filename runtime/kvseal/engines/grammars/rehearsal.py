@@ -13,8 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
-from kvseal.engines.admission import App, Message, replaying
-from kvseal.engines.kind import replace
+from kvseal.engines.api.admission import App, Message, replaying
+from kvseal.engines.patches import replace
 
 _grammars: ContextVar[list[list[Any]]] = ContextVar("grammars")
 

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kvseal.blocks.turns import Turns, Waiting
+from kvseal.state.turns import BoundaryRoundRobin, Waiting
 
 
 def boundary(request: Any) -> str:
@@ -18,7 +18,7 @@ def boundary(request: Any) -> str:
 class Batching:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._turns = Turns()
+        self._turns = BoundaryRoundRobin()
         self.turn: str | None = None
         self._borrowed = False
 

@@ -15,7 +15,7 @@ from kvseal.engines.grammars import compilers, compiling, pace
 from kvseal.engines.grammars.cache import BoundaryCache, Holder
 from kvseal.engines.grammars.compiling import Compilations, Compiled
 from kvseal.engines.grammars.outline import digest
-from kvseal.engines.kind import replace, require
+from kvseal.engines.patches import replace, require
 
 # llguidance does not say. This is what SGLang counts for one of its grammars.
 UNKNOWN_BYTES = 1 << 20

@@ -19,8 +19,8 @@ from sglang.srt.function_call import response_template_structural_tag as tags
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-from kvseal.engines.kind import replace, require
-from kvseal.engines.sizes import MAX_CHARACTERS
+from kvseal.engines.api.sizes import MAX_CHARACTERS
+from kvseal.engines.patches import replace, require
 
 REMEMBERING = (
     *(qwen4_detector._compiles, inkling2_grammar.json_response_grammar),

@@ -2,8 +2,8 @@
 
 import json
 
-from kvseal.engines import adapters, launcher
-from kvseal.engines.launcher import Start
+from kvseal.engines.launch import adapters, launcher
+from kvseal.engines.launch.launcher import Start
 from kvseal.engines.sglang.settings import SGLANG
 
 ENV = {

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sglang.srt.managers.io_struct import GenerateReqInput, SetInternalStateReq
 
-from kvseal.blocks.lifetime import Terms
 from kvseal.core.pod import Pod
-from kvseal.engines.self_test import Core, Failed
+from kvseal.engines.launch.self_test import Core, Failed
+from kvseal.state.snapshot import PolicySnapshot
 
 
 class Call(NamedTuple):
@@ -22,7 +22,7 @@ class Link:
     def __init__(self, manager: Any, pod: Pod) -> None:
         self._manager = manager
         self._pod = pod
-        self._sent: Terms | None = None
+        self._sent: PolicySnapshot | None = None
         self._dispatch = manager._dispatch_to_scheduler
         manager._dispatch_to_scheduler = self._dispatch_after_terms
 
@@ -30,7 +30,7 @@ class Link:
         return [self._core(number, **pool) for number, pool in enumerate(await self.ask("attach"))]
 
     async def ask(self, call: str) -> list[Any]:
-        self._send_terms()
+        self._send_snapshot()
         message = SetInternalStateReq(server_args=Call(call, time.monotonic()))
         by_core = dict(await self._manager.set_internal_state(message))
         return [by_core[number] for number in sorted(by_core)]
@@ -62,11 +62,11 @@ class Link:
 
     def _dispatch_after_terms(self, message: Any) -> Any:
         """So no request is judged by older terms than those under which it was let in."""
-        self._send_terms()
+        self._send_snapshot()
         return self._dispatch(message)
 
-    def _send_terms(self) -> None:
-        terms = Terms.read(self._pod, time.time())
-        if not (self._sent and terms.same_as(self._sent)):
-            self._sent = terms
-            self._dispatch(SetInternalStateReq(server_args=terms))
+    def _send_snapshot(self) -> None:
+        snapshot = PolicySnapshot.read(self._pod, time.time())
+        if not (self._sent and snapshot.same_as(self._sent)):
+            self._sent = snapshot
+            self._dispatch(SetInternalStateReq(server_args=snapshot))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kvseal.blocks.scrubber import Scrubber
 from kvseal.core.errors import ConfigError
 from kvseal.engines.sglang.resolved import UNCHECKED
+from kvseal.state.scrubber import Scrubber
 
 # By exact type: each of their subclasses keeps scales, an index or a state beside these.
 BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}

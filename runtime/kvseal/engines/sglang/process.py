@@ -9,9 +9,9 @@ import os
 from typing import Any
 
 from kvseal.core.errors import ConfigError
-from kvseal.engines import fatal, logs
 from kvseal.engines.grammars import compilers
-from kvseal.engines.kind import replace
+from kvseal.engines.launch import fatal, logs
+from kvseal.engines.patches import replace
 from kvseal.engines.sglang.launcher import BACKEND
 from kvseal.engines.sglang.resolved import UNCHECKED
 from kvseal.engines.sglang.settings import SGLANG

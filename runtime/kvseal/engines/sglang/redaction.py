@@ -2,7 +2,7 @@
 
 from sglang.srt.managers.req import Req
 
-from kvseal.engines.logs import Redaction
+from kvseal.engines.launch.logs import Redaction
 
 REDACTION = Redaction(
     quoting_loggers=(

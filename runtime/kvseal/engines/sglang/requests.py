@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvseal.blocks.ledger import Ticket
 from kvseal.core.salt import Salt
+from kvseal.state.ledger import Ticket
 
 
 @dataclass(slots=True)

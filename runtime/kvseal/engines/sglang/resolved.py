@@ -5,7 +5,7 @@ from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines.kind import unsupported_by_store
+from kvseal.engines.settings import unsupported_by_store
 
 # The others make weights up, or take them from somewhere that is not the model's folder.
 LOAD_FORMATS = {

@@ -18,23 +18,23 @@ from sglang.srt.managers.scheduler import AddReqResult, NextBatchPlan, Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from sglang.srt.runtime_context import get_parallel
 
-from kvseal.blocks import metrics
-from kvseal.blocks.lifetime import RESERVED_LABEL, Cause, Terms
-from kvseal.blocks.report import Report, Status, Violation
 from kvseal.core.pod import Pod
-from kvseal.engines import fatal
-from kvseal.engines.admission import BAD_SALT
+from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.grammars.pace import TOO_SLOW
-from kvseal.engines.kind import replace, require
+from kvseal.engines.launch import fatal
+from kvseal.engines.patches import replace, require
 from kvseal.engines.sglang import grammars, pool, redaction, resolved
 from kvseal.engines.sglang.batching import Batching, boundary
-from kvseal.engines.sglang.custody import Custody
 from kvseal.engines.sglang.link import Call
 from kvseal.engines.sglang.offload import beliefs
 from kvseal.engines.sglang.requests import Admitted, set_apart
 from kvseal.engines.sglang.settings import SGLANG
 from kvseal.engines.sglang.steps import Steps, shared_board
-from kvseal.engines.signers import Signers
+from kvseal.engines.sglang.tracker import PoolTracker
+from kvseal.state import metrics
+from kvseal.state.report import Report, Status, Violation
+from kvseal.state.salts import SaltVerifier
+from kvseal.state.snapshot import RESERVED_LABEL, Cause, PolicySnapshot
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _attach(self) -> None:
         self._now, self._arrivals = 0.0, itertools.count()
-        self._signers = Signers(Pod.from_env().provenance.revision, lambda: self._now)
+        self._salts = SaltVerifier(Pod.from_env().provenance.revision, lambda: self._now)
         scrubber = pool.scrubber(self.token_to_kv_pool_allocator)
-        self._custody = Custody(self.tree_cache, self._live, lambda: self._now)
-        self._ledger = self._custody.ledger
+        self._tracker = PoolTracker(self.tree_cache, self._live, lambda: self._now)
+        self._ledger = self._tracker.ledger
         board, rank = (
             shared_board(self.tp_group, self.req_to_token_pool.size),
             self.tp_group.rank_in_group,
@@ -100,17 +100,17 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     # What the API process asks. `link` has the other end.
 
     def set_internal_state(self, message: Any) -> Any:
-        self._custody.settle()
+        self._tracker.settle()
         answer = None
         match message.server_args:
-            case Terms() as terms:
-                self._follow(terms)
+            case PolicySnapshot() as snapshot:
+                self._follow(snapshot)
             case Call(name, now):
                 self._now = now
                 answer = SetInternalStateReqOutput(
                     updated=(get_parallel().dp_rank or 0, self._answer(name))
                 )
-        self._custody.settle()
+        self._tracker.settle()
         return answer
 
     def _answer(self, call: str) -> object:
@@ -127,7 +127,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _tick(self) -> Status | None:
         self._ledger.expire()
-        self.grammars.cache.follow(self._ledger.terms)
+        self.grammars.cache.follow(self._ledger.snapshot)
         self._end_slow_grammars()
         if self._report is None:
             self._ledger.take_tally()
@@ -136,14 +136,14 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         status["staleHeld"] += self._storage.staging.stale if self._storage else 0
         return status
 
-    def _follow(self, terms: Terms) -> None:
-        self._signers.follow(terms.ring)
-        self._ledger.follow(terms)
-        self.grammars.cache.follow(terms)
+    def _follow(self, snapshot: PolicySnapshot) -> None:
+        self._salts.follow(snapshot.ring)
+        self._ledger.follow(snapshot)
+        self.grammars.cache.follow(snapshot)
         for request in self._live():
             self._set_apart_if_barred(request)
         if self._storage:
-            self._storage.follow(terms)
+            self._storage.follow(snapshot)
 
     def flush_cache(self, *args: Any, **kwargs: Any) -> bool:
         """It would forget the pages and leave them as they are. A purge does the job."""
@@ -153,7 +153,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _create_generation_req(self, *args: Any, **kwargs: Any) -> Any:
         request = super()._create_generation_req(*args, **kwargs)
-        if verified := self._signers.verify(request.cache_salt):
+        if verified := self._salts.verify(request.cache_salt):
             request.kvseal = Admitted(*verified, next(self._arrivals))
             self._set_apart_if_barred(request)
         return request
@@ -171,7 +171,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         return (request for request in requests if hasattr(request, "kvseal"))
 
     def _set_apart_if_barred(self, request: Any) -> None:
-        if self._ledger.terms.bar(request.kvseal.salt, request.kvseal.identity):
+        if self._ledger.snapshot.bar(request.kvseal.salt, request.kvseal.identity):
             set_apart(request)
             if self._storage and not request.kv.holds_kv:
                 # What was fetched for it goes too.
@@ -190,11 +190,11 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     @property
     def _per_boundary(self) -> bool:
-        return self._ledger.terms.policy.batching == "PerBoundary"
+        return self._ledger.snapshot.policy.batching == "PerBoundary"
 
     def get_new_batch_prefill(self, running: Any) -> Any:
-        if self.waiting_queue and self._ledger.terms.policy.scrub == "Immediate":
-            self._custody.settle()  # or a node whose count has just reached zero could be hit
+        if self.waiting_queue and self._ledger.snapshot.policy.scrub == "Immediate":
+            self._tracker.settle()  # or a node whose count has just reached zero could be hit
         if not self._per_boundary:
             return super().get_new_batch_prefill(running)
         planned = self._batching.prefill(running, super().get_new_batch_prefill)
@@ -239,36 +239,36 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         super().process_batch_result(batch, result)
 
     def on_idle(self) -> None:
-        if self._custody.unsettled:
-            self._custody.settle()
+        if self._tracker.unsettled:
+            self._tracker.settle()
             self._steps.forget_requests()
-        if self._custody.suspect and self.is_fully_idle():
-            self._custody.free_orphans()
+        if self._tracker.suspect and self.is_fully_idle():
+            self._tracker.free_orphans()
         self._steps.scrub()
         super().on_idle()
 
     def _scrub_and_load(self) -> Any:
         """A load begins before its batch does, so its pages are zeroed in a step of their own."""
         if self.tree_cache.cache_controller.load_queue:
-            self._custody.read_moves()
+            self._tracker.read_moves()
             self._steps.scrub()
         return self._load()
 
     def _before(self, batch: Any) -> None:
-        custody, violations = self._custody, []
-        custody.settle()
+        tracker, violations = self._tracker, []
+        tracker.settle()
         lengths = batch.seq_lens_cpu.numpy()
         if batch.forward_mode.is_extend():
             new_tokens = np.array(batch.extend_lens)
             for request in batch.reqs:
                 if request.kvseal.ticket is None:
-                    violations += custody.seat(request)
+                    violations += tracker.seat(request)
                     self._count_prompt(request)
         else:
             new_tokens = np.ones_like(lengths)
-        violations += custody.claim(batch, lengths, new_tokens)
+        violations += tracker.claim(batch, lengths, new_tokens)
         if violations:
-            custody.settle()
+            tracker.settle()
         if self._per_boundary:
             # Should a later SGLang go round the hooks of `Batching`, requests fail and do not mix.
             strays = [one for one in batch.reqs if boundary(one) != self._batching.turn]
@@ -291,16 +291,16 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             )
 
     def _stop(self, violations: list[Violation], batch: int) -> None:
-        custody, tickets = self._custody, dict.fromkeys(one.ticket for one in violations)
+        tracker, tickets = self._tracker, dict.fromkeys(one.ticket for one in violations)
         if self._report:
             for violation in violations:
                 self._report.violation(violation, batch)
         if self._storage:
             self._storage.stop_saving()
-        custody.suspect = True
+        tracker.suspect = True
         # It would end the process for a lost page, and the fault would go with it.
         replace(type(self.invariant_checker), "run", lambda *_: None)
-        custody.settle()
+        tracker.settle()
         for ticket in tickets:
             # A long prompt's chunk goes into the tree before its step's check is read.
             written = [
@@ -308,12 +308,12 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             ]
             self._ledger.condemn(written, Cause.VIOLATION)
         self._ledger.wipe_null_block()
-        custody.settle()
+        tracker.settle()
         owners = {ticket.owner for ticket in tickets}
         for request in [one for one in self._live() if one.kvseal.ticket]:
             ticket = request.kvseal.ticket
             if ticket in tickets or (
-                ticket.owner in owners and custody.tree.holds_withdrawn(request)
+                ticket.owner in owners and tracker.tree.holds_withdrawn(request)
             ):
                 request.skip_radix_cache_insert = True
                 reason = FINISH_ABORT(STOPPED, HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -20,16 +20,17 @@ from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import kill_process_tree
 
 from kvseal.core.errors import KvsealError
-from kvseal.engines import admission, fatal
-from kvseal.engines.admission import Message, Receive, Send
+from kvseal.engines.api import admission
+from kvseal.engines.api.admission import Message, Receive, Send
+from kvseal.engines.api.watch import Watch
 from kvseal.engines.grammars.middleware import GrammarTrials
-from kvseal.engines.kind import replace, require
-from kvseal.engines.launcher import Start
+from kvseal.engines.launch import fatal
+from kvseal.engines.launch.launcher import Start
+from kvseal.engines.patches import replace, require
 from kvseal.engines.sglang import intake, process, redaction, resolved, trials
 from kvseal.engines.sglang.launcher import ENV
 from kvseal.engines.sglang.link import Link
 from kvseal.engines.sglang.settings import SGLANG
-from kvseal.engines.watch import Watch
 
 ROUTES = {
     *("/health", "/metrics", "/kvseal/status", "/v1/models"),

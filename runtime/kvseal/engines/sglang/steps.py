@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kvseal.blocks.board import Board, Shape
-from kvseal.blocks.ledger import Ledger
-from kvseal.blocks.report import Violation
-from kvseal.blocks.scrubber import Scrubber
-from kvseal.blocks.seats import Numbers
-from kvseal.blocks.slots import SlotSentry, Step
-from kvseal.engines import fatal
+from kvseal.engines.launch import fatal
+from kvseal.state.acks import Board, Shape
+from kvseal.state.ledger import Ledger
+from kvseal.state.report import Violation
+from kvseal.state.rows import Numbers
+from kvseal.state.scrubber import Scrubber
+from kvseal.state.slots import SlotGuard, Step
 
 # Two batches in flight, a scrub before each one's load, and as many again on a rank that is ahead.
 MOST_STEPS = 16
@@ -43,7 +43,7 @@ class Steps:
         self._ledger = ledger
         self._scrubber = scrubber
         self._board = board
-        self._sentry = SlotSentry(rank, board, scrubber, scheduler.page_size)
+        self._guard = SlotGuard(rank, board, scrubber, scheduler.page_size)
         # The scheduler's own violations in each step, or None for a step with no batch.
         self._in_flight: deque[tuple[int, list[Violation] | None]] = deque()
         self._requests: list[Any] = []
@@ -59,7 +59,7 @@ class Steps:
             self._requests, self._numbers = batch.reqs[:], np.array(rows)
         table, (numbers, owners) = batch.req_to_token_pool.req_to_token, self._numbers
         with self._begin(violations):
-            self._sentry.check_slots(
+            self._guard.check_slots(
                 Step(
                     numbers,
                     owners,
@@ -74,7 +74,7 @@ class Steps:
     def scrub(self) -> None:
         if self._ledger.has_work:
             with self._begin(None):
-                self._sentry.skip()
+                self._guard.skip()
             self._confirm_scrubs()
 
     def confirm(self) -> tuple[int, list[Violation]]:
@@ -107,9 +107,9 @@ class Steps:
 
     @contextlib.contextmanager
     def _begin(self, violations: list[Violation] | None) -> Iterator[None]:
-        scheduler, orders = self._scheduler, self._ledger.close_step()
-        self._in_flight.append((orders.step, violations))
+        scheduler, plan = self._scheduler, self._ledger.close_step()
+        self._in_flight.append((plan.step, violations))
         scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
         with scheduler.device_module.stream(scheduler.forward_stream):
-            self._sentry.begin(orders)
+            self._guard.begin(plan)
             yield

@@ -12,8 +12,8 @@ from typing import Any
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 
-from kvseal.blocks.ledger import Ledger
-from kvseal.engines.kind import replace, require
+from kvseal.engines.patches import replace, require
+from kvseal.state.ledger import Ledger
 
 Node = Any
 

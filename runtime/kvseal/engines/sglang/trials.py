@@ -18,7 +18,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from kvseal.engines.grammars import middleware, quiet, rehearsal, trial
 from kvseal.engines.grammars.fork_server import Allowance
 from kvseal.engines.grammars.trial import Grammar, Matcher
-from kvseal.engines.kind import replace, require
+from kvseal.engines.patches import replace, require
 
 # The fields of its sampling parameters, and what its back ends call each.
 KINDS = {

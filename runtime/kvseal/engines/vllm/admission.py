@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from kvseal.engines import admission
-from kvseal.engines.admission import BAD_SALT, App, is_valid, was_admitted
-from kvseal.engines.watch import Watch
+from kvseal.engines.api import admission
+from kvseal.engines.api.admission import BAD_SALT, App, is_valid, was_admitted
+from kvseal.engines.api.watch import Watch
 
 # A client can set these to anything, and vLLM reads them unguarded.
 TRANSFER_ARGS = {"kv_transfer_params", "ec_transfer_params"}

@@ -10,8 +10,8 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from kvseal.blocks.ledger import Ticket
-from kvseal.blocks.turns import Turns, Waiting
+from kvseal.state.ledger import Ticket
+from kvseal.state.turns import BoundaryRoundRobin, Waiting
 
 QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
@@ -20,7 +20,7 @@ class Batching:
     def __init__(self, scheduler: Any, tickets: Mapping[str, Ticket]) -> None:
         self._scheduler = scheduler
         self._tickets = tickets
-        self._turns = Turns()
+        self._turns = BoundaryRoundRobin()
         self._is_ready = scheduler._handle_blocked_waiting_request
         self._turn: str | None = None
 

@@ -19,22 +19,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.request import Request
 
-from kvseal.blocks.board import Board, Count
-from kvseal.blocks.ledger import Ledger, Owner, Ticket
-from kvseal.blocks.lifetime import RESERVED_LABEL
-from kvseal.blocks.sentry import Sentry
 from kvseal.core.encoding import encode
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines import adapters, fatal
-from kvseal.engines.budget import Budget
-from kvseal.engines.kind import unsupported_by_store
+from kvseal.engines.launch import adapters, fatal
+from kvseal.engines.settings import unsupported_by_store
 from kvseal.engines.vllm.offload.mover import Mover
 from kvseal.engines.vllm.offload.planner import Planner
 from kvseal.engines.vllm.offload.pool import Pool
 from kvseal.engines.vllm.offload.transfer import Transfer
 from kvseal.engines.vllm.resolved import DATA_PARALLEL_RANKS
+from kvseal.state.acks import Board, Count
+from kvseal.state.guard import RankGuard
+from kvseal.state.ledger import Ledger, Owner, Ticket
+from kvseal.state.snapshot import RESERVED_LABEL
 from kvseal.store.entries import Entries
+from kvseal.transfer.budget import Budget
 
 # Raise it when the bytes of a block's row change their meaning: old entries then become misses.
 ROW_FORMAT = 1
@@ -163,7 +163,7 @@ class SealedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._saves_retired += 1
 
     def _write_rate(self) -> int | None:
-        return self._ledger.terms.policy.max_write_rate
+        return self._ledger.snapshot.policy.max_write_rate
 
     def _blocks_of(self, request_id: str) -> list[int]:
         ids: list[int] = self._kv_cache_manager.get_block_ids(request_id)[0]
@@ -189,9 +189,9 @@ class SealedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._layout = Layout(hashlib.sha256(described).digest(), pool.block_bytes)
         self._pool = pool
 
-    def bind_sentry(self, sentry: Sentry) -> None:
+    def bind_guard(self, guard: RankGuard) -> None:
         provenance, layout = self._pod.provenance, self._layout.digest
-        self._mover = Mover(self._entries, provenance, self._pool, layout, sentry)
+        self._mover = Mover(self._entries, provenance, self._pool, layout, guard)
         self._halves.append(self._mover)
 
     def get_handshake_metadata(self) -> Layout:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
-from kvseal.engines import fatal
+from kvseal.engines.launch import fatal
 
 
 def install() -> None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvseal.core.pod import Pod
-from kvseal.engines import adapters, launcher
-from kvseal.engines.kind import require
-from kvseal.engines.launcher import Start
+from kvseal.engines.launch import adapters, launcher
+from kvseal.engines.launch.launcher import Start
+from kvseal.engines.patches import require
 from kvseal.engines.vllm import resolved
 from kvseal.engines.vllm.settings import VLLM
 

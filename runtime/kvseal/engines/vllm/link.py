@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm import PoolingParams, SamplingParams
 
-from kvseal.engines.self_test import Core, Failed
+from kvseal.engines.launch.self_test import Core, Failed
 
 
 class Link:

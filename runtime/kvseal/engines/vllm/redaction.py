@@ -1,6 +1,6 @@
 """Keeps requests' text out of vLLM's log."""
 
-from kvseal.engines.logs import Redaction
+from kvseal.engines.launch.logs import Redaction
 
 REDACTION = Redaction(
     quoting_loggers=(

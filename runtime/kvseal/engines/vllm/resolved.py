@@ -6,8 +6,8 @@ from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines import adapters
-from kvseal.engines.kind import unsupported_by_store
+from kvseal.engines.launch import adapters
+from kvseal.engines.settings import unsupported_by_store
 
 # vLLM tells an independent data-parallel rank that it is the only one, so the server notes it here.
 DATA_PARALLEL_RANKS = "KVSEAL_DATA_PARALLEL_RANKS"

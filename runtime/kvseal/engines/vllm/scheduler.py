@@ -17,22 +17,22 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
-from kvseal.blocks import metrics
-from kvseal.blocks.board import Board, Shape
-from kvseal.blocks.ledger import Ticket
-from kvseal.blocks.lifetime import RESERVED_LABEL, Cause, Terms
-from kvseal.blocks.orders import Finding
-from kvseal.blocks.report import Report, Status, Violation
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines import fatal, logs
 from kvseal.engines.grammars.cache import Holder
-from kvseal.engines.kind import require
-from kvseal.engines.signers import Signers
+from kvseal.engines.launch import fatal, logs
+from kvseal.engines.patches import require
 from kvseal.engines.vllm import control, endings, grammars, resolved, side_caches
 from kvseal.engines.vllm.batching import Batching
-from kvseal.engines.vllm.custody import Custody
 from kvseal.engines.vllm.settings import VLLM
+from kvseal.engines.vllm.tracker import PoolTracker
+from kvseal.state import metrics
+from kvseal.state.acks import Board, Shape
+from kvseal.state.ledger import Ticket
+from kvseal.state.plan import Finding
+from kvseal.state.report import Report, Status, Violation
+from kvseal.state.salts import SaltVerifier
+from kvseal.state.snapshot import RESERVED_LABEL, Cause, PolicySnapshot
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         require(Request, *REQUEST_FIELDS)
         super().__init__(vllm_config, **kwargs)
         side_caches.check_hooks(self.encoder_cache_manager)
-        self._signers = Signers(self._pod.provenance.revision)
-        self._custody = Custody(self.kv_cache_manager, self._read_terms())
-        self.ledger = self._custody.ledger
+        self._salts = SaltVerifier(self._pod.provenance.revision)
+        self._tracker = PoolTracker(self.kv_cache_manager, self._read_snapshot())
+        self.ledger = self._tracker.ledger
         self._tickets: dict[str, Ticket] = {}
         self._admitted: dict[str, Request] = {}
         self._batching = Batching(self, self._tickets)
@@ -83,9 +83,9 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def tick(self) -> Status:
         """Apply the policy and the clock, and say how far that has got. Called between steps."""
-        self.ledger.follow(self._read_terms())
+        self.ledger.follow(self._read_snapshot())
         self.ledger.expire()
-        self.grammars.cache.follow(self.ledger.terms)
+        self.grammars.cache.follow(self.ledger.snapshot)
         running = ((one, self._tickets[one.request_id]) for one in self.running)
         if slow := grammars.too_slow((one, its.owner.salt.tenant_label) for one, its in running):
             self._end_in_error(slow)
@@ -93,10 +93,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             self.connector.retire_saves()
         return self.report.status()
 
-    def _read_terms(self) -> Terms:
-        terms = Terms.read(self._pod, time.time())
-        self._signers.follow(terms.ring)
-        return terms
+    def _read_snapshot(self) -> PolicySnapshot:
+        snapshot = PolicySnapshot.read(self._pod, time.time())
+        self._salts.follow(snapshot.ring)
+        return snapshot
 
     # Requests
 
@@ -123,11 +123,11 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         return super().finish_requests(request_ids, finished_status)
 
     def _admit(self, request: Request) -> Ticket | None:
-        self.ledger.follow(self._read_terms())
-        if (verified := self._signers.verify(request.cache_salt)) is None:
+        self.ledger.follow(self._read_snapshot())
+        if (verified := self._salts.verify(request.cache_salt)) is None:
             return None
         side_caches.scope_media(request)
-        self.grammars.cache.follow(self.ledger.terms)
+        self.grammars.cache.follow(self.ledger.snapshot)
         self.grammars.begin(request, Holder(*verified))
         ticket = self.ledger.admit(request.request_id, *verified)
         self._tickets[request.request_id], self._admitted[request.request_id] = ticket, request
@@ -158,16 +158,16 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         self._dismiss_finished()
         side_caches.drop_unused_media(self.encoder_cache_manager)
         violations: list[Violation] = []
-        if self.ledger.terms.policy.batching == "PerBoundary":
+        if self.ledger.snapshot.policy.batching == "PerBoundary":
             with self._batching.one_boundary() as turn:
                 output = super().schedule(*args, **kwargs)
             violations += self._out_of_turn(output, turn)
         else:
             output = super().schedule(*args, **kwargs)
 
-        violations += self._custody.check(output, self._tickets)
+        violations += self._tracker.check(output, self._tickets)
         for load in getattr(output.kv_connector_metadata, "loads", ()):
-            violations += self._custody.claim(self._tickets[load.request_id], load.blocks)
+            violations += self._tracker.claim(self._tickets[load.request_id], load.blocks)
         for request_id in output.preempted_req_ids or ():
             if ticket := self._tickets.get(request_id):
                 self.ledger.abandon(ticket, Cause.PREEMPTED)
@@ -178,14 +178,14 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             digests = {self._boundary(request_id) for request_id in output.num_scheduled_tokens}
             log.debug("batch %d: %s", self.ledger.step, " ".join(sorted(digests)))
         self._violations.append(violations)
-        output.kvseal_orders = self.ledger.close_step()
+        output.kvseal_plan = self.ledger.close_step()
         return output
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> dict[int, EngineCoreOutputs]:
         try:
-            findings = self.board.collect(scheduler_output.kvseal_orders.step)
+            findings = self.board.collect(scheduler_output.kvseal_plan.step)
         except KvsealError as error:
             fatal.record(error)
             raise
@@ -195,7 +195,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             violations += self._judge(findings, scheduler_output)
         if violations:
             # First, for vLLM then throws away what the step made for these requests.
-            self._stop(violations, scheduler_output.kvseal_orders.step)
+            self._stop(violations, scheduler_output.kvseal_plan.step)
 
         update = super().update_from_output
         outputs: dict[int, EngineCoreOutputs] = update(scheduler_output, *args, **kwargs)
@@ -227,7 +227,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             )
 
     def _judge(self, findings: list[Finding], output: SchedulerOutput) -> Iterable[Violation]:
-        cached, step = output.scheduled_cached_reqs, output.kvseal_orders.step
+        cached, step = output.scheduled_cached_reqs, output.kvseal_plan.step
         # One that sat this step out, and has since begun again, never uses the row that was found.
         computed = {
             one.request_id: one.num_computed_tokens
@@ -240,7 +240,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             ticket = self.ledger.ticket_numbered(finding.ticket)
             if ticket is None or ticket.request_id not in computed:
                 continue
-            if not self._custody.is_litter(finding, computed[ticket.request_id]):
+            if not self._tracker.is_litter(finding, computed[ticket.request_id]):
                 owner = self.ledger.owner_numbered(finding.owner)
                 yield Violation("worker", ticket, finding.block, owner)
 
@@ -259,12 +259,12 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         """Blocks are indexed before they are computed, so others may have hit this step's."""
         request = self._admitted[ticket.request_id]
         sound = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
-        spoiled = self._custody.blocks_from(ticket.request_id, sound)
+        spoiled = self._tracker.blocks_from(ticket.request_id, sound)
         spoiled = {block for block in spoiled if self.ledger.owner_of(block) is ticket.owner}
         self.ledger.condemn(spoiled, Cause.VIOLATION)
         self.ledger.abandon(ticket, Cause.VIOLATION)
         peers = (one.request_id for one in self._tickets.values() if one.owner is ticket.owner)
-        sharers = {one for one in peers if spoiled & self._custody.blocks_from(one, 0)}
+        sharers = {one for one in peers if spoiled & self._tracker.blocks_from(one, 0)}
         return sharers | {ticket.request_id}
 
 

@@ -13,13 +13,13 @@ from vllm.entrypoints.cli.main import main as vllm_main
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvseal.core.pod import Pod
-from kvseal.engines import fatal
-from kvseal.engines.verification import Verification
+from kvseal.engines.api.watch import Watch
+from kvseal.engines.launch import fatal
+from kvseal.engines.launch.verification import Verification
 from kvseal.engines.vllm import admission, endings, resolved
 from kvseal.engines.vllm.link import Link
 from kvseal.engines.vllm.redaction import REDACTION
 from kvseal.engines.vllm.settings import VLLM
-from kvseal.engines.watch import Watch
 
 SCRUB_SECONDS = 20
 

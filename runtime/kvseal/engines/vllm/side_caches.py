@@ -13,7 +13,7 @@ import vllm
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from kvseal.core.encoding import encode
-from kvseal.engines.kind import replace, require
+from kvseal.engines.patches import replace, require
 
 _TOOL_GRAMMARS = "vllm.parser.response_template_grammar"
 

@@ -11,11 +11,11 @@ from vllm.tokenizers.registry import cached_get_tokenizer
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.structured_output.request import get_structured_output_key
 
-from kvseal.engines.admission import App
+from kvseal.engines.api.admission import App
 from kvseal.engines.grammars import middleware, quiet, trial
 from kvseal.engines.grammars.trial import Grammar, Matcher
 from kvseal.engines.grammars.verdicts import Refused
-from kvseal.engines.kind import replace
+from kvseal.engines.patches import replace
 from kvseal.engines.vllm.grammars import Backends
 
 _validate = SamplingParams._validate_structured_outputs

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
-from kvseal.blocks.board import Board, Shape
-from kvseal.blocks.scrubber import Scrubber
-from kvseal.blocks.sentry import Sentry, Table
 from kvseal.core.errors import ConfigError, KvsealError
-from kvseal.engines import fatal, logs
+from kvseal.engines.launch import fatal, logs
 from kvseal.engines.vllm.settings import VLLM
+from kvseal.state.acks import Board, Shape
+from kvseal.state.guard import RankGuard, Table
+from kvseal.state.scrubber import Scrubber
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Hooks:
         present = self._read(runner)[1][:tables]
         if len(present) < tables:
             raise ConfigError("this model is refused: a worker has too few block tables to check")
-        self._sentry = Sentry(worker.rank % board.shape.ranks, board, self._scrubber, present)
+        self._guard = RankGuard(worker.rank % board.shape.ranks, board, self._scrubber, present)
         if has_kv_transfer_group():
-            get_kv_transfer_group().bind_sentry(self._sentry)
+            get_kv_transfer_group().bind_guard(self._guard)
 
         self._execute, worker.execute_model = worker.execute_model, self._execute_in_order
         self._shut_down, worker.shutdown = worker.shutdown, self._scrub_and_shut_down
@@ -53,18 +53,18 @@ class Hooks:
 
     def _execute_in_order(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """Ahead of vLLM's own block copies and the connector's loads, on the same stream."""
-        self._sentry.begin(scheduler_output.kvseal_orders)
+        self._guard.begin(scheduler_output.kvseal_plan)
         if not scheduler_output.total_num_scheduled_tokens:
-            self._sentry.skip()
+            self._guard.skip()
         output = self._execute(scheduler_output, *args, **kwargs)
-        if not self._sentry.answered:
+        if not self._guard.answered:
             fatal.record(error := KvsealError("vLLM took a step without the check of its tables"))
             raise error
         return output
 
     def _check_and_prepare(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._sentry.answered:
-            self._sentry.check(*self._read(self._runner))
+        if not self._guard.answered:
+            self._guard.check(*self._read(self._runner))
         return self._prepare(*args, **kwargs)
 
     def _scrub_and_shut_down(self) -> None:

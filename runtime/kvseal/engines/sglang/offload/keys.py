@@ -11,11 +11,11 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.managers import cache_controller
 from sglang.srt.mem_cache import utils
 
-from kvseal.blocks.lifetime import RESERVED_LABEL
 from kvseal.core.encoding import keyed_hash
 from kvseal.core.keyring import Keyring
 from kvseal.core.salt import BODY, SHAPE, Salt
-from kvseal.engines.kind import replace
+from kvseal.engines.patches import replace
+from kvseal.state.snapshot import RESERVED_LABEL
 
 OWNER_DIGITS = 2 * BODY.size
 # The owner of pages that are never stored.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvseal.engines.kind import unsupported_by_store
+from kvseal.engines.settings import unsupported_by_store
 
 SCRATCH = ("staging_k_buffer", "staging_v_buffer", "staging_buffer")
 # The rest of a host pool's tensors.

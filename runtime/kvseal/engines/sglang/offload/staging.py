@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from kvseal.blocks.scrubber import Scrubber
 from kvseal.core.salt import Salt
-from kvseal.engines.kind import unsupported_by_store
+from kvseal.engines.settings import unsupported_by_store
 from kvseal.engines.sglang.offload.scratch import Scratch
+from kvseal.state.scrubber import Scrubber
 
 
 class Staging:

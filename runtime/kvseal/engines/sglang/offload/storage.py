@@ -9,14 +9,14 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from kvseal.blocks.lifetime import ORDERED, UNREADABLE, Terms
 from kvseal.core.encoding import encode
 from kvseal.core.pod import Pod
-from kvseal.engines.budget import Budget
 from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.offload.staging import Staging
+from kvseal.state.snapshot import ORDERED, UNREADABLE, PolicySnapshot
 from kvseal.store import metrics
 from kvseal.store.entries import Address, Entries
+from kvseal.transfer.budget import Budget
 
 # Raise it when the bytes of a page change their meaning: old entries then become misses.
 PAGE_FORMAT = 1
@@ -30,7 +30,7 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         self._entries = Entries.connect(
             pod.store_url or "", ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
         )
-        self._terms = Terms(UNREADABLE, None, 0)
+        self._snapshot = PolicySnapshot(UNREADABLE, None, 0)
         self._spoiled = False
 
     def register_mem_pool_host(self, pool: Any) -> None:
@@ -47,19 +47,19 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         self._batch = max(BATCH_BYTES // page.nbytes, 1)
         # The rate is the pod's, and each writer has an equal share of it.
         writers = ranks * get_parallel().dp_size
-        self._budget = Budget(lambda: self._terms.policy.max_write_rate, page.nbytes * writers)
+        self._budget = Budget(lambda: self._snapshot.policy.max_write_rate, page.nbytes * writers)
 
     # For the scheduler
 
-    def follow(self, terms: Terms) -> None:
-        before, self._terms = self._terms, terms
-        if terms.ring:
-            keys.follow(terms.ring)
+    def follow(self, snapshot: PolicySnapshot) -> None:
+        before, self._snapshot = self._snapshot, snapshot
+        if snapshot.ring:
+            keys.follow(snapshot.ring)
         if (before.policy, before.ring and before.ring.identity) != (
-            terms.policy,
-            terms.ring and terms.ring.identity,
+            snapshot.policy,
+            snapshot.ring and snapshot.ring.identity,
         ):
-            self.staging.mark_stale(lambda salt, identity: terms.bar(salt, identity) in ORDERED)
+            self.staging.mark_stale(lambda salt, identity: snapshot.bar(salt, identity) in ORDERED)
 
     def stop_saving(self) -> None:
         """After a violation, nothing says which pages on their way here are sound."""
@@ -74,7 +74,7 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         self, names: Sequence[str], slots: torch.Tensor, _: object = None
     ) -> list[bool]:
         addresses, pages, loaded = self._addresses(names), self.staging.pages(slots), 0
-        if addresses and (ring := self._terms.ring):
+        if addresses and (ring := self._snapshot.ring):
             self.staging.note_load(pages, addresses[0].salt, ring.identity)
         while loaded < len(addresses):
             wanted = addresses[loaded : loaded + self._batch]

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kvseal.blocks.sentry import Sentry
 from kvseal.core.boundary import Provenance
 from kvseal.engines.vllm.offload.pool import Pool
 from kvseal.engines.vllm.offload.transfer import Transfer
+from kvseal.state.guard import RankGuard
 from kvseal.store import metrics
 from kvseal.store.entries import Entries
 
@@ -44,14 +44,14 @@ class Mover:
         provenance: Provenance,
         pool: Pool,
         layout: bytes,
-        sentry: Sentry,
+        guard: RankGuard,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._entries = entries
         self._provenance = provenance
         self._pool = pool
         self._layout = layout
-        self._sentry = sentry
+        self._guard = guard
         self._clock = clock
         self._batch = max(BATCH_BYTES // pool.block_bytes, 1)
         self._loads: dict[str, _Load] = {}
@@ -69,12 +69,12 @@ class Mover:
             size, saved = self._saves.popleft()
             self._backlog -= size
             _log_failure("save", saved)
-        reason = None if self._sentry.holds(transfer.lease, transfer.blocks) else "lease"
+        reason = None if self._guard.holds(transfer.lease, transfer.blocks) else "lease"
         for batch in transfer.batches(self._batch):
             # Nothing after a gap could be loaded, so one dropped batch takes the rest with it.
             if reason := reason or self._stage(batch):
                 _count_dropped(batch, reason)
-        self._writer.submit(self._sentry.save_ended)
+        self._writer.submit(self._guard.save_ended)
 
     def start_load(self, transfer: Transfer) -> None:
         batches = deque(
@@ -119,7 +119,7 @@ class Mover:
             batch, opened = load.batches[0]
             if _log_failure("load", opened) or (rows := opened.result()) is None:
                 return False
-            if not self._sentry.holds(batch.lease, batch.blocks):
+            if not self._guard.holds(batch.lease, batch.blocks):
                 return False
             try:
                 wipe = self._pool.write(batch.blocks, rows)
@@ -136,7 +136,7 @@ class Mover:
     def _seal(self, batch: Transfer, copied: Callable[[], torch.Tensor]) -> None:
         rows = copied().numpy()
         try:
-            if not self._sentry.vouches_for(batch.lease.step):
+            if not self._guard.vouches_for(batch.lease.step):
                 _count_dropped(batch, "violation")
             elif not self._closed:
                 addresses = batch.addresses(self._provenance, self._layout)

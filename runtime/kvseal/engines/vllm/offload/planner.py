@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kvseal.blocks.orders import Lease
 from kvseal.core.encoding import keyed_hash
 from kvseal.core.pod import Pod
 from kvseal.core.prompt import chain
 from kvseal.core.salt import Salt
-from kvseal.engines.budget import Budget
 from kvseal.engines.vllm.offload.transfer import Transfer
+from kvseal.state.plan import Lease
 from kvseal.store import metrics
 from kvseal.store.entries import Address, Entries
+from kvseal.transfer.budget import Budget
 
 log = logging.getLogger(__name__)
 

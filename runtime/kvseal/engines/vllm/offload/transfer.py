@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from kvseal.blocks.orders import Lease
 from kvseal.core.boundary import Provenance
 from kvseal.core.salt import Salt
+from kvseal.state.plan import Lease
 from kvseal.store.entries import Address
 
 

@@ -1,0 +1,133 @@
+"""What comes before any engine: its command line, the checks that need no model, and its end."""
+
+import argparse
+import atexit
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvseal.core.errors import ConfigError, KvsealError
+from kvseal.core.pod import Pod
+from kvseal.engines.launch import adapters, fatal, logs
+from kvseal.engines.launch.verification import Verification
+from kvseal.engines.settings import EngineType
+
+ENV = {
+    "DO_NOT_TRACK": "1",
+    # A model's config can name code or a tokenizer elsewhere, which nobody has measured.
+    "HF_HUB_OFFLINE": "1",
+    # The engine's processes talk to each other over TCP, and take no key for it.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Start:
+    pod: Pod
+    model_dir: Path
+    socket_path: Path
+    engine_args: Sequence[str]
+    adapters: Mapping[str, Path]
+    """Verified copies."""
+    verification: Verification
+
+
+def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None]) -> int:
+    """`serve` imports the engine, which takes many seconds and reads `env` as it loads."""
+    parser = argparse.ArgumentParser(
+        prog=f"python3 -m {kind.launcher}",
+        description=f"{kind.name}'s stock server, on a Unix socket, with kvseal's hooks.",
+    )
+    parser.add_argument("--model-dir", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--socket", type=Path, required=True, metavar="PATH")
+    parser.add_argument("--adapter", action="append", default=[], metavar="NAME=FOLDER")
+    parser.add_argument("engine_args", nargs="*", metavar="-- ENGINE_ARGS")
+    args = parser.parse_args()
+
+    fatal.print_at_exit()
+    try:
+        fatal.interrupt_on_sigterm()
+        serve(_prepare(kind, env, args))
+    except KeyboardInterrupt:
+        pass
+    except Exception as error:
+        if not isinstance(error, KvsealError):
+            traceback.print_exc()
+        fatal.record(error)
+    # We are leaving already, and an interruption now could cost the last line.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return 1 if fatal.recorded() else 0
+
+
+def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace) -> Start:
+    logs.configure()
+    if reason := kind.refusal(args.engine_args, list(os.environ)):
+        raise ConfigError(reason)
+    if not importlib.util.find_spec(kind.package):
+        raise ConfigError(f"{kind.name} is not installed here; check the engine's type and image")
+    pod, model_dir = Pod.from_env(), args.model_dir.absolute()
+    _clear_stale_socket(args.socket)
+    _set_env(env)
+    # Not at the top: prometheus_client reads its env when it is imported.
+    from kvseal.engines.api import watch
+
+    watch.self_test_seconds()
+    if pod.store_url:
+        _check_store(pod.store_url, pod)
+    folders = adapters.parse(args.adapter, pod.provenance.model)
+    # A wrong model stops the start at once: loading it to its end could take minutes.
+    verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items())
+    copies = adapters.copy_verified(folders, _scratch("adapters")) if folders else {}
+    return Start(pod, model_dir, args.socket, args.engine_args, copies, verification)
+
+
+def _scratch(purpose: str) -> Path:
+    folder = tempfile.mkdtemp(prefix=f"kvseal-{purpose}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _set_env(env: Mapping[str, str]) -> None:
+    os.environ.update({**ENV, **env})
+    # The scheduler and the workers do the counting. This brings their counts to /metrics.
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(_scratch("metrics"))
+    # Python's resource tracker outlives us, and its warning would follow our last line.
+    os.environ["PYTHONWARNINGS"] = ",".join(
+        filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])
+    )
+
+
+def _check_store(url: str, pod: Pod) -> None:
+    """The engine would find a bad URL too, but only after the model has loaded."""
+    from kvseal.store.entries import Entries
+
+    Entries.connect(url, ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix).close()
+
+
+def _clear_stale_socket(path: Path) -> None:
+    """The volume outlives a container, and an engine does not bind over a file."""
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        raise ConfigError(f"the socket's path, {path}, is longer than {MAX_SOCKET_PATH} bytes")
+    if not path.parent.is_dir():
+        raise ConfigError(f"the socket's folder, {path.parent}, does not exist")
+    if not path.exists():
+        return
+    if not path.is_socket():
+        raise ConfigError(f"{path} exists and is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+        else:
+            raise ConfigError(f"another server is listening on {path}")

@@ -1,0 +1,103 @@
+"""When a block is zeroed, and under what cause it is counted."""
+
+import pytest
+
+from kvseal import Keyring
+from kvseal.core.policy import TenantPolicy
+from kvseal.core.salt import Salt
+from kvseal.state.snapshot import RESERVED_LABEL, UNREADABLE, Cause, PolicySnapshot
+from tests.state.rig import RING, Books, salt, snapshot
+
+
+@pytest.fixture
+def books():
+    books = Books()
+    books.cache(salt("acme"), 1)
+    assert books.scrubbed() == ([], {})
+    return books
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause"),
+    [
+        (snapshot(generation=1), Cause.PURGED),
+        (snapshot(tenants={"acme": TenantPolicy(generation=1)}), Cause.PURGED),
+        (snapshot(enabled=False), Cause.DISABLED),
+        (snapshot(tenants={"acme": TenantPolicy(cache=False)}), Cause.DISABLED),
+        (snapshot(tenants={"acme": TenantPolicy(blocked=True)}), Cause.DISABLED),
+        (snapshot(scrub="Immediate"), Cause.RELEASED),
+        (snapshot(epoch_number=1), Cause.EPOCH),
+        (snapshot(epoch_number=-2), Cause.EPOCH),
+        (snapshot(ring=Keyring.generate()), Cause.REVOKED),
+        (PolicySnapshot(UNREADABLE, None, 0), Cause.REVOKED),
+    ],
+)
+def test_new_terms_take_a_block_out_of_the_index_and_then_zero_it(books, changed, cause):
+    books.ledger.follow(changed)
+    assert books.unindexed == [1]
+    assert books.scrubbed() == ([1], {cause: 1})
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        snapshot(tenants={"zephyr": TenantPolicy(generation=1)}),
+        snapshot(ring=RING.rotated()),
+        snapshot(epoch_number=-1),
+    ],
+)
+def test_terms_that_do_not_concern_a_block_leave_it_cached(books, changed):
+    books.ledger.follow(changed)
+    assert books.scrubbed() == ([], {})
+
+
+def test_a_block_expires_a_ttl_after_its_last_use(books):
+    books.clock.now = 599
+    books.ledger.share([1])
+    books.ledger.release({1: True})
+    for books.clock.now, scrubbed in {1198: ([], {}), 1199: ([1], {Cause.EXPIRED: 1})}.items():
+        books.ledger.expire()
+        assert books.scrubbed() == scrubbed
+
+
+def test_a_block_is_dirty_until_every_rank_has_confirmed_its_step(books):
+    ledger = books.ledger
+    ledger.follow(snapshot(generation=1))
+    ledger.close_step()
+    assert (ledger.stale(), ledger.states()["dirty"], ledger.blocks_purged) == ((1, 0), 1, 0)
+    books.clock.now += 3
+    ledger.confirm_step()
+    assert (ledger.stale(), ledger.states()["clean"], ledger.blocks_purged) == ((0, 0), 4, 1)
+    assert ledger.take_tally().lags == [3]
+
+
+def test_an_evicted_block_is_zeroed_in_the_step_that_grants_it(books):
+    ticket = books.start(salt("zephyr"), 1)
+    plan = books.ledger.close_step()
+    assert (plan.scrub, plan.grants) == ([1], {1: ticket.owner.number})
+    assert books.ledger.take_tally().recycled == 1
+
+
+def test_a_claim_on_anothers_block_or_on_one_that_was_not_allocated_is_refused(books):
+    for other in (salt("zephyr"), salt("acme", bucket=1), salt("acme", generation=1)):
+        assert books.ledger.claim(books.start(other, 2), [1, 2, 3]) == [1, 3]
+
+
+def test_an_abort_spares_a_block_that_another_request_has_shared(books):
+    ticket = books.start(salt("acme"), 2)
+    books.ledger.allocate([3])
+    books.ledger.claim(ticket, [3])
+    books.ledger.share([2])
+    for block in (2, 3):
+        books.ledger.release({block: True})
+    books.ledger.abandon(ticket, Cause.ABORTED)
+    assert books.scrubbed() == ([3], {Cause.ABORTED: 1})
+
+
+def test_no_policy_touches_the_self_tests_blocks_and_its_purge_touches_no_others(books):
+    books.cache(Salt(RESERVED_LABEL, 0, 0, "self-test"), 2)
+    books.ledger.purge_reserved()
+    assert books.scrubbed() == ([2], {Cause.SELF_TEST: 1})
+    books.cache(Salt(RESERVED_LABEL, 0, 0, "self-test"), 2)
+    books.ledger.follow(snapshot(enabled=False, generation=9, scrub="Immediate", epoch_number=9))
+    assert books.scrubbed()[0] == [1]

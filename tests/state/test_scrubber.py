@@ -1,0 +1,108 @@
+"""Zeroing whole blocks, and nothing else, in each way that an engine lays its pool out."""
+
+import itertools
+
+import pytest
+import torch
+
+from kvseal.core.errors import ConfigError
+from kvseal.state.scrubber import Scrubber
+from tests.state.rig import DEVICES, LAYOUTS
+
+BLOCKS, CHOSEN = 7, [5, 1, 2]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["as chosen", "as on a GPU"])
+def scrubber_of(request):
+    def scrubber_of(layers):
+        scrubber = Scrubber(layers, BLOCKS)
+        if request.param == "as on a GPU":
+            scrubber._zero = scrubber._zero_on_device
+        return scrubber
+
+    return scrubber_of
+
+
+def filled(*shape, dtype=torch.float32, device="cpu"):
+    """Every bit is set, which is NaN in each of the float types."""
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    return torch.full(size, 0xFF, dtype=torch.uint8, device=device).view(dtype)
+
+
+def assert_zeroes_just_the_chosen(scrubber, layers):
+    scrubber.zero(CHOSEN)
+    for layer, block in itertools.product(layers, range(BLOCKS)):
+        content = layer.unflatten(0, (BLOCKS, -1))[block].contiguous().view(torch.uint8)
+        assert content.unique().tolist() == [0 if block in CHOSEN else 0xFF]
+    assert [block for block in range(BLOCKS) if not scrubber.holds_data(block)] == sorted(CHOSEN)
+    scrubber.zero_all()
+    assert not any(layer.contiguous().view(torch.uint8).any() for layer in layers)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_is_covered_in_any_type_and_with_split_blocks(layout, device, scrubber_of):
+    kinds = [(torch.bfloat16, 16), (torch.float8_e4m3fn, 13)]
+    for split, (dtype, content) in itertools.product([1, 2], kinds):
+        sizes = {"L": 3, "B": BLOCKS * split, "H": 2, "N": 4, "C": content}
+        raw = filled(*(sizes[axis] for axis in layout), dtype=dtype, device=device)
+        layers = list(raw.permute([layout.index(axis) for axis in "LBHNC"]))
+        assert_zeroes_just_the_chosen(scrubber_of(layers), layers)
+
+
+def test_mla_latents_an_indexers_cache_and_a_draft_layer_are_covered(device, scrubber_of):
+    layers = [filled(BLOCKS, 4, 576, dtype=torch.bfloat16, device=device) for _ in range(2)]
+    layers.append(filled(BLOCKS, 4, 132, dtype=torch.uint8, device=device))
+    layers.append(filled(2, BLOCKS, 4, 8, device=device).transpose(0, 1))
+    assert_zeroes_just_the_chosen(scrubber_of(layers), layers)
+
+
+def test_layers_that_overlay_each_other_are_covered_with_their_padding(device, scrubber_of):
+    page = filled(BLOCKS, 40, device=device)
+    full, sliding = page[:, :32].view(BLOCKS, 4, 8), page[:, :16].view(torch.bfloat16)
+    assert_zeroes_just_the_chosen(scrubber_of([full, sliding]), [page])
+
+
+def test_one_byte_in_the_last_layer_fails_the_audit(device):
+    layers = [torch.zeros(BLOCKS, 8, device=device) for _ in range(3)]
+    layers[-1][4, -1] = -0.0
+    assert Scrubber(layers, BLOCKS).holds_data(4)
+
+
+def test_an_engines_zeroer_is_used_only_if_it_covers_every_layer(device):
+    layers = [filled(BLOCKS, 8, device=device) for _ in range(2)]
+    for reached in (layers[:1], layers):
+        calls = []
+
+        def zero(blocks, reached=reached, calls=calls):
+            calls.append(blocks)
+            for layer in reached:
+                layer[blocks] = 0
+
+        scrubber = Scrubber(layers, BLOCKS)
+        assert scrubber.adopt(zero) == (reached is layers)
+        scrubber.zero(CHOSEN)
+        assert (CHOSEN in calls) == (reached is layers)
+        assert not any(scrubber.holds_data(block) for block in [*CHOSEN, BLOCKS - 1])
+
+
+PAGE = filled(BLOCKS, 8)
+
+
+@pytest.mark.parametrize(
+    ("layers", "reason"),
+    [
+        ([filled(BLOCKS + 1, 8)], "the KV layout"),
+        ([filled(BLOCKS)], "the KV layout"),
+        ([PAGE, PAGE.view(-1)[: BLOCKS * 4].view(BLOCKS, 4)], "blocks overlap"),
+        ([PAGE[:, 4:]], "ends inside a block"),
+        ([PAGE, PAGE.to("meta")], "more than one device"),
+    ],
+)
+def test_a_pool_that_cannot_be_zeroed_block_by_block_is_refused(layers, reason):
+    with pytest.raises(ConfigError, match=reason):
+        Scrubber(layers, BLOCKS)
