@@ -55,6 +55,18 @@ def test_a_key_is_added_to_a_file_in_that_files_encoding(keys, tmp_path, encodin
     assert key_file.parse((tmp_path / "acme").read_bytes()) == key_file.KeyFile(wanted)
 
 
+def test_a_comment_in_another_encoding_is_left_as_it_was(keys, tmp_path):
+    (tmp_path / "acme").write_bytes(before := b"# caf\xe9\r\n")
+    keys("issue", tmp_path, "acme")
+    assert (tmp_path / "acme").read_bytes().startswith(before + b"sha256:")
+
+
+def test_no_key_is_added_to_a_file_that_is_not_text(keys, tmp_path):
+    (tmp_path / "acme").write_bytes(cut := ACME.encode("utf-16")[:-1])
+    assert "save it as UTF-8" in keys("issue", tmp_path, "acme", status=1)
+    assert (tmp_path / "acme").read_bytes() == cut
+
+
 @pytest.mark.parametrize("tenant", ["", "../acme", ".acme", "acme.bak", "a b"])
 def test_no_key_is_issued_under_a_name_that_the_gate_would_not_read(keys, tmp_path, tenant):
     assert "a tenant's name is" in keys("issue", tmp_path / "keys", tenant, status=1)

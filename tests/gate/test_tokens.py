@@ -160,7 +160,7 @@ def test_keys_are_refreshed_and_outlast_an_outage_but_not_for_ever():
         nonlocal now
         now = moment
         await keys.refresh()
-        return [key.key_id for key in keys.present().keys]
+        return [key.key_id for key in keys.current().keys]
 
     async def story():
         assert await at(0) == ["old"]

@@ -25,19 +25,20 @@ from kvseal.gate.refusal import unauthenticated
 # Looking for files that were edited in place takes no more of a core than this.
 SCAN_SHARE = 0.01
 MAX_SCAN_PAUSE_SECONDS = 10
-MOST_LOGGED = 100
 
 log = logging.getLogger(__name__)
 
 
 class _Keys(NamedTuple):
-    """One reading of the folder. A thread replaces it whole."""
+    """One reading of the folder. It is replaced whole, since a thread makes the next."""
 
     files: dict[str, TenantFile]
     tenants: dict[bytes, str]
 
 
 class ApiKeys:
+    """An authenticator that finds the tenant whose file holds the request's key."""
+
     def __init__(self, folder: Path, ring: Callable[[], Keyring]) -> None:
         self._folder = folder
         self._ring = ring
@@ -122,7 +123,7 @@ def _index(files: dict[str, key_file.KeyFile], ring: Keyring) -> dict[bytes, str
         if len(tenants) > 1:
             labels = ", ".join(tenant_label(ring, tenant) for tenant in tenants)
             problems.append(f"tenants {labels} share a key, so it is refused; give each its own")
-    for problem in problems[:MOST_LOGGED]:
+    for problem in problems[: key_file.MAX_LOGGED_PROBLEMS]:
         log.warning("%s", problem)
     index = {digest: tenants[0] for digest, tenants in holders.items() if len(tenants) == 1}
     log.info("loaded %d API keys of %d tenants", len(index), len(set(index.values())))

@@ -12,18 +12,20 @@ from kvseal.gate.identity import Identity, credential, key_file, name_in, single
 from kvseal.gate.refusal import unauthenticated
 
 # What a gateway writes when it formats a name that it does not have.
-NOTHING = {"none", "null", "nil", "undefined", "-"}
+NO_NAME = {"none", "null", "nil", "undefined", "-"}
 
 log = logging.getLogger(__name__)
 
 
 class TrustedHeaders:
+    """An authenticator that reads names from the headers of a request with the gateway's key."""
+
     def __init__(self, keys: Path, *, tenant: str, user: str | None, agent: str | None) -> None:
         self._digests = Mounted(keys, _gateway_digests)
         self._tenant, self._user, self._agent = tenant, user, agent
 
     async def refresh(self) -> None:
-        """The file is looked at for each request."""
+        """Do nothing: each request looks at the file."""
 
     def check(self) -> None:
         self._digests()
@@ -37,7 +39,7 @@ class TrustedHeaders:
         return Identity(tenant, user, agent, names_users=self._user is not None)
 
     async def has_revoked(self, identity: Identity) -> bool:
-        """A gateway's key is not a tenant's: replacing it must not end everyone's requests."""
+        """Never: replacing the gateway's key must not end every tenant's requests."""
         return False
 
 
@@ -48,14 +50,14 @@ def _name(request: web.BaseRequest, header: str | None) -> str | None:
     # A proxy may join a client's header to the gateway's own.
     if name and "," in name:
         raise unauthenticated(f"the {header} header has a comma, so it may hold two names")
-    return None if name is None or name.lower() in NOTHING else name
+    return None if name is None or name.lower() in NO_NAME else name
 
 
 def _gateway_digests(data: bytes) -> frozenset[bytes]:
     file = key_file.parse(data)
     if not file.digests:
         raise ConfigError("; ".join(["it holds no gateway key", *file.problems[:1]]))
-    for problem in file.problems[:100]:
+    for problem in file.problems[: key_file.MAX_LOGGED_PROBLEMS]:
         log.warning("the gateway's key file: %s", problem)
     metrics.KEY_PROBLEMS.set(len(file.problems))
     return file.digests

@@ -29,7 +29,12 @@ def issue(folder: Path, tenant: str) -> str:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
         with path.open("r+b") as file:
-            file.write(key_file.addition(file.read(), key))
+            data = key_file.with_key(file.read(), key)
+            # Never truncated: a gate that read an empty file would end the tenant's requests.
+            file.seek(0)
+            file.write(data)
+    except UnicodeError:
+        raise ConfigError(f"this tenant's file in {folder} is not text; save it as UTF-8") from None
     except OSError as error:
         raise ConfigError(f"cannot write a key in {folder}: {error.strerror}") from None
     return key

@@ -25,7 +25,7 @@ RETRY_SECONDS = 5
 KEEP_SECONDS = 6 * 3600
 FETCH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 MAX_BYTES = 2**20
-LEAST_RSA_BITS = 2048
+MIN_RSA_BITS = 2048
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class KeySet:
+    """The signing keys of a JWKS, each bound to one allowed algorithm."""
+
     keys: Sequence[jwt.PyJWK]
 
     @classmethod
@@ -43,46 +45,52 @@ class KeySet:
             raise ConfigError('it is not a JWKS, which is JSON like {"keys": [...]}') from None
         if any("d" in member for member in members):
             raise ConfigError("it holds a private key; give only the public ones")
-        if not (keys := [key for member in members for key in _uses(member, algorithms)]):
+        if not (keys := [key for member in members for key in _signing_keys(member, algorithms)]):
             raise ConfigError(f"it holds no sound signing key for {' or '.join(algorithms)}")
         return cls(keys)
 
     def find(self, key_id: object, algorithm: str) -> jwt.PyJWK | None:
-        """A token may leave out the key's id only where there is one key to choose."""
+        """The key that a token names. It may leave out the id if only one key suits."""
         suited = [key for key in self.keys if key.algorithm_name == algorithm]
         found = [key for key in suited if key_id in (None, key.key_id)]
         return found[0] if len(found) == 1 else None
 
 
 class KeySource(Protocol):
-    def present(self) -> KeySet:
-        """Raises ConfigError if there are no keys to trust."""
+    """Where an issuer's keys come from."""
+
+    def current(self) -> KeySet:
+        """The keys to trust now. Raises ConfigError if there are none."""
 
     async def refresh(self) -> None:
-        """Called about once a second."""
+        """Fetch the keys again if they are old. Called about once a second."""
 
     async def look_again(self) -> None:
-        """Called when a token names a key that is not present."""
+        """Fetch the keys now, since a token names one that is not among them."""
 
 
 class KeysInFile:
+    """A JWKS in a mounted file."""
+
     def __init__(self, path: Path, algorithms: Sequence[str]) -> None:
         self._mounted = Mounted(path, lambda data: KeySet.loads(data, algorithms))
 
-    def present(self) -> KeySet:
+    def current(self) -> KeySet:
         return self._mounted()
 
     async def refresh(self) -> None:
-        """The file is looked at for each request."""
+        """Do nothing: each request looks at the file."""
 
     look_again = refresh
 
 
 class KeysAtUrl:
+    """A JWKS that is fetched from the issuer, and kept through its outages."""
+
     def __init__(
         self, url: str, algorithms: Sequence[str], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._url = _trusted(url)
+        self._url = _secure_url(url)
         self._algorithms = algorithms
         self._clock = clock
         self._keys = KeySet([])
@@ -90,7 +98,7 @@ class KeysAtUrl:
         self._fetched = self._tried = -math.inf
         self._fetching: asyncio.Task[None] | None = None
 
-    def present(self) -> KeySet:
+    def current(self) -> KeySet:
         if self._clock() - self._fetched > KEEP_SECONDS:
             raise ConfigError(f"no keys from the JWKS URL at {self._url.host}: {self._fault}")
         return self._keys
@@ -117,17 +125,17 @@ class KeysAtUrl:
             self._fault = fault
 
 
-def _uses(member: dict[str, Any], algorithms: Sequence[str]) -> Iterator[jwt.PyJWK]:
+def _signing_keys(member: dict[str, Any], algorithms: Sequence[str]) -> Iterator[jwt.PyJWK]:
     """The key, bound to each allowed algorithm that it can serve."""
     for algorithm in algorithms:
         if member.get("use", "sig") == "sig" and member.get("alg", algorithm) == algorithm:
             with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError):
                 key = jwt.PyJWK(member, algorithm)
-                if key.key_type != "RSA" or key.key.key_size >= LEAST_RSA_BITS:
+                if key.key_type != "RSA" or key.key.key_size >= MIN_RSA_BITS:
                     yield key
 
 
-def _trusted(text: str) -> URL:
+def _secure_url(text: str) -> URL:
     with contextlib.suppress(ValueError):
         url = URL(text)
         if url.host and (url.scheme == "https" or (url.scheme == "http" and url.host in LOOPBACK)):
@@ -145,5 +153,5 @@ async def _download(url: URL) -> bytes:
         data = b""
         async for chunk in reply.content.iter_any():
             if len(data := data + chunk) > MAX_BYTES:
-                raise ConfigError("its answer is larger than 1 MiB")
+                raise ConfigError(f"its answer is larger than {MAX_BYTES >> 20} MiB")
         return data

@@ -1,17 +1,10 @@
 """One tenant's file of API keys, as editors and shells on any system write it."""
 
-import codecs
 import hashlib
+import json
 import re
 from dataclasses import dataclass
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 # Marks from joined files, zero-width spaces from web pages, and DOS's end of file.
 INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 LINE_END = re.compile(r"\r\n|\r|\n")
@@ -21,13 +14,16 @@ DIGEST = re.compile(r"sha256:\s*([0-9a-f]{64})(?:\s+\*?-)?", re.IGNORECASE)
 # Quotes and separators are left out: a line that has them was not meant as one key.
 KEY = re.compile(r"""(?:(?!["'`,;])[!-~])+""")
 # Less is guessable, or a stray line such as `null`, `{` or a row of dashes.
-LEAST_LENGTH = 16
-LEAST_DISTINCT = 5
-STRENGTH = f"{LEAST_LENGTH} characters or more, {LEAST_DISTINCT} of them different"
+MIN_LENGTH = 16
+MIN_DISTINCT = 5
+STRENGTH = f"{MIN_LENGTH} characters or more, {MIN_DISTINCT} of them different"
+MAX_LOGGED_PROBLEMS = 100
 
 
 @dataclass(frozen=True)
 class KeyFile:
+    """The digests of a file's keys, and what was wrong with its other lines."""
+
     digests: frozenset[bytes] = frozenset()
     problems: tuple[str, ...] = ()
 
@@ -37,8 +33,8 @@ def digest_of(key: str) -> bytes:
 
 
 def parse(data: bytes) -> KeyFile:
-    """A bad line costs only itself. No problem quotes its line, which may be nearly a key."""
-    text = INVISIBLE.sub("", data.decode(_encoding(data), errors="replace"))
+    """Read a file's keys, skipping each bad line. No problem quotes one: it may be nearly a key."""
+    text = INVISIBLE.sub("", data.decode(json.detect_encoding(data), errors="replace"))
     digests, problems = set(), []
     for number, line in enumerate(LINE_END.split(text), start=1):
         entry = COMMENT.sub("", line).strip()
@@ -61,16 +57,14 @@ def parse(data: bytes) -> KeyFile:
     return KeyFile(frozenset(digests), tuple(problems))
 
 
-def addition(data: bytes, key: str) -> bytes:
-    """What to append to a file so that it has this key too."""
-    encoding = _encoding(data)
-    break_first = "\n" if data and not data.endswith("\n".encode(encoding)) else ""
-    return f"{break_first}sha256:{digest_of(key).hex()}\n".encode(encoding)
+def with_key(data: bytes, key: str) -> bytes:
+    """The file with one more line, which holds this key's digest."""
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, errors="surrogateescape")
+    if text and not text.endswith("\n"):
+        text += "\n"
+    return f"{text}sha256:{digest_of(key).hex()}\n".encode(encoding, errors="surrogateescape")
 
 
 def resists_guessing(key: str) -> bool:
-    return len(key) >= LEAST_LENGTH and len(set(key)) >= LEAST_DISTINCT
-
-
-def _encoding(data: bytes) -> str:
-    return next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8")
+    return len(key) >= MIN_LENGTH and len(set(key)) >= MIN_DISTINCT

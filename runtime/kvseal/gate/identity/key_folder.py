@@ -13,12 +13,15 @@ MAX_FILE_BYTES = 2**20  # all that a Secret can hold
 # A file's clock ticks coarsely, so one that changed this lately could change again unnoticed.
 SETTLING_NANOSECONDS = 50_000_000
 
+# A file's inode, time of change and size.
 Stamp = tuple[int, int, int]
 MISSING: Stamp = (0, 0, 0)
 
 
 @dataclass(frozen=True)
 class TenantFile:
+    """A tenant's keys, and the stamp that its file had when they were read."""
+
     keys: KeyFile
     stamp: Stamp | None
     """None if it may already be out of date."""
@@ -33,11 +36,12 @@ def stamp_of(path: str | Path, folder: int | None = None) -> Stamp:
 
 
 def settled(stamp: Stamp) -> Stamp | None:
+    """The stamp, or None if it is too recent to show the next change."""
     return stamp if abs(time.time_ns() - stamp[1]) > SETTLING_NANOSECONDS else None
 
 
 def names_a_tenant(name: str) -> bool:
-    # An editor's backup would share its tenant's keys, and keep the revoked ones alive.
+    """Whether a file is a tenant's. An editor's backup is not: it would keep revoked keys alive."""
     return not name.startswith((".", "#")) and not name.endswith(("~", ".bak", ".orig"))
 
 
@@ -87,7 +91,7 @@ def _keys_in(name: str, folder: int) -> KeyFile:
         if not stat.S_ISREG(found.st_mode):
             return KeyFile(problems=("it is not a file",))
         if found.st_size > MAX_FILE_BYTES:
-            return KeyFile(problems=("it is larger than 1 MiB",))
+            return KeyFile(problems=(f"it is larger than {MAX_FILE_BYTES >> 20} MiB",))
         return key_file.parse(os.read(file, found.st_size))
     finally:
         os.close(file)

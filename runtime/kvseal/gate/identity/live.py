@@ -21,17 +21,19 @@ class _Loaded:
 
 
 class LiveIdentity:
+    """An authenticator that hands each call to the one that the file now describes."""
+
     def __init__(self, path: Path, build: Callable[[bytes], Authenticator]) -> None:
         self._build = build
         self._last: _Loaded | None = None
-        self._present = Mounted(path, self._load)
+        self._current = Mounted(path, self._load)
 
     async def refresh(self) -> None:
         with contextlib.suppress(ConfigError):  # `check` reports it
             await self._ready(again=True)
 
     def check(self) -> None:
-        loaded = self._present()
+        loaded = self._current()
         if loaded.refreshed:
             loaded.authenticator.check()
 
@@ -41,8 +43,8 @@ class LiveIdentity:
         return replace(await loaded.authenticator.authenticate(request), realm=loaded.realm)
 
     async def has_revoked(self, identity: Identity) -> bool:
-        """A change of the settings fails no request, so only those that proved it may say."""
-        loaded = self._present()
+        """Ask only the settings that proved the identity, so that a change fails no request."""
+        loaded = self._current()
         return loaded.realm == identity.realm and await loaded.authenticator.has_revoked(identity)
 
     def _load(self, data: bytes) -> _Loaded:
@@ -54,8 +56,8 @@ class LiveIdentity:
         return self._last
 
     async def _ready(self, *, again: bool = False) -> _Loaded:
-        """New settings may have keys to fetch. A request waits for them rather than fail."""
-        loaded = self._present()
+        """The current authenticator, once it has fetched its keys: a request waits, not fails."""
+        loaded = self._current()
         if again or not loaded.refreshed:
             await loaded.authenticator.refresh()
             loaded.refreshed = True

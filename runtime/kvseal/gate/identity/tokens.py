@@ -31,6 +31,8 @@ PROBLEMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
+    """An authenticator that verifies the request's JWT, and reads names from its claims."""
+
     keys: KeySource
     issuer: str
     audience: str
@@ -43,7 +45,7 @@ class Tokens:
         await self.keys.refresh()
 
     def check(self) -> None:
-        self.keys.present()
+        self.keys.current()
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
         claims = await self._verified(credential(request))
@@ -53,7 +55,7 @@ class Tokens:
         return Identity(tenant, user, agent, names_users=True)
 
     async def has_revoked(self, identity: Identity) -> bool:
-        """A token only expires, which ends no request that it has begun."""
+        """Never: a token only expires, which ends no request that it has begun."""
         return False
 
     async def _verified(self, token: str) -> dict[str, Any]:
@@ -62,9 +64,9 @@ class Tokens:
             algorithm, key_id = unverified.get("alg", ""), unverified.get("kid")
             if algorithm not in self.algorithms:
                 raise _invalid(f"its algorithm is not {' or '.join(self.algorithms)}")
-            if (key := self.keys.present().find(key_id, algorithm)) is None:
+            if (key := self.keys.current().find(key_id, algorithm)) is None:
                 await self.keys.look_again()
-                key = self.keys.present().find(key_id, algorithm)
+                key = self.keys.current().find(key_id, algorithm)
             if key is None:
                 raise _invalid("its kid and algorithm name none of the issuer's keys")
             return jwt.decode(

@@ -17,7 +17,7 @@ MAX_DEPTH = 64
 # Parsed values take many times the memory of their text, so they have a cap of their own.
 MAX_SEPARATORS = 3_000_000
 # How the parser's complaints start, and what they mean. The first goes on to quote the key.
-PLAINER = {
+PARSER_ERRORS = {
     "Detected duplicate key": "an object has the same key twice",
     "invalid unicode code point": "it is not UTF-8",
     "number out of range": "a number has too many digits",
@@ -29,13 +29,15 @@ Document = dict[str, Any]
 
 
 def separators(data: bytes | bytearray) -> int:
+    """Count commas and opening brackets, which bound the number of values in a body."""
     return len(data) - len(data.translate(None, b",[{"))
 
 
 def loads(data: bytes | bytearray) -> Document:
+    """Parse a body, or refuse one that is too big or could be read in two ways."""
     if len(data) > MAX_SEPARATORS and separators(data) > MAX_SEPARATORS:
         raise too_large(f"has more than {MAX_SEPARATORS:,} commas and opening brackets")
-    text = bytes(data).removeprefix(codecs.BOM_UTF8)
+    text = bytes(data).removeprefix(codecs.BOM_UTF8)  # decoding would copy a large body twice
     try:
         # No cache of strings, which would keep pieces of one tenant's body for the next.
         document = jiter.from_json(text, catch_duplicate_keys=True, cache_mode="none")
@@ -55,8 +57,8 @@ def _unreadable(complaint: str) -> Refusal:
     if complaint.startswith("recursion limit"):
         return _too_deep()
     problem, _, place = complaint.rpartition(" at ")
-    plainer = (ours for theirs, ours in PLAINER.items() if problem.startswith(theirs))
-    return malformed(f"{next(plainer, problem)} ({place})")
+    reworded = (ours for theirs, ours in PARSER_ERRORS.items() if problem.startswith(theirs))
+    return malformed(f"{next(reworded, problem)} ({place})")
 
 
 def _require_shallow_and_finite(document: Document) -> None:

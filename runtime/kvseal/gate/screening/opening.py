@@ -29,7 +29,7 @@ def of_response(document: Document) -> list[Field]:
 
 
 def of_nothing(_: Document) -> list[Field]:
-    """What is no conversation turns over with its whole boundary."""
+    """No opening: what is no conversation turns over with its whole boundary."""
     return []
 
 

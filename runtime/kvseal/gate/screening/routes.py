@@ -45,16 +45,19 @@ _REFUSED_FOR_ALL = {
 
 @dataclass(frozen=True)
 class Route:
-    """A POST that never runs the model is salted all the same, since the engine takes no other."""
+    """A served path, and how its body is screened.
+
+    A POST that never runs the model is salted all the same, since the engine takes no other.
+    """
 
     path: str
     rules: Rules | None
-    """None for a GET, which has no body."""
+    """The rule for each field. None for a GET, which has no body."""
     opening: Callable[[Document], list[Field]] = opening.of_nothing
     usage_on_request: bool = False
     """Whether a stream tells its usage only if `stream_options` asks."""
     check: Callable[[Document], None] = lambda _: None
-    """For what no field shows by itself."""
+    """A check of the whole body, for what no field shows by itself."""
 
     @property
     def method(self) -> str:
@@ -62,7 +65,7 @@ class Route:
 
 
 class Routes:
-    """One engine's. `refused` gives paths by their reason, and a `*` in one stands for anything."""
+    """One engine's routes. `refused` gives paths by their reason; a `*` stands for anything."""
 
     def __init__(self, served: Iterable[Route], refused: Mapping[str, str]) -> None:
         self.served = {route.path: route for route in served}

@@ -13,7 +13,7 @@ choices = at_most(MAX_SEQUENCES, STALL)
 
 
 def batch_size(prompt: Any) -> int | None:
-    """None for a lone prompt, which may be a list of token ids."""
+    """The number of prompts in a batch. None for a lone prompt, even a list of token ids."""
     is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     return len(prompt) if is_batch else None
 
