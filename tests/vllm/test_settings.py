@@ -53,5 +53,6 @@ def test_a_refusal_never_quotes_a_value():
 
 @pytest.mark.engine
 def test_the_operator_can_ask_without_loading_an_engine():
-    check = "import sys, kvseal.engines.supported; assert not {'vllm', 'sglang', 'torch'} & {*sys.modules}"
+    check = "import sys, kvseal.engines.supported\n"
+    check += "assert not {'vllm', 'sglang', 'torch'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", check], check=True)
