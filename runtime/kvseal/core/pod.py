@@ -22,7 +22,15 @@ class Pod:
     store_url: str | None = field(repr=False)
 
     @classmethod
-    def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
+    def from_env(
+        cls,
+        env: Mapping[str, str] = os.environ,
+        *,
+        ring: Callable[[], Keyring] | None = None,
+        policy: Callable[[], Policy] | None = None,
+    ) -> Self:
+        """A `ring` or a `policy` stands in for the mounted file."""
+
         def required(name: str) -> str:
             if not env.get(name):
                 raise ConfigError(f"{name} is not set, and a pod cannot serve without it")
@@ -37,8 +45,8 @@ class Pod:
                 region=required("KVSEAL_REGION"),
                 zone=env.get("KVSEAL_ZONE") or None,
             ),
-            ring=Mounted(Path(required("KVSEAL_KEYRING")), Keyring.loads),
-            policy=Mounted(Path(required("KVSEAL_POLICY")), Policy.loads),
+            ring=ring or Mounted(Path(required("KVSEAL_KEYRING")), Keyring.loads),
+            policy=policy or Mounted(Path(required("KVSEAL_POLICY")), Policy.loads),
             store_prefix=required("KVSEAL_STORE_PREFIX"),
             store_url=env.get("KVSEAL_STORE_URL") or None,
         )

@@ -6,7 +6,6 @@ answer, so that a core in the middle of a long step delays nobody who asks.
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import fatal, self_test
+from kvseal.engines.launch.launcher import self_test_seconds
 from kvseal.engines.launch.logs import Redaction
 from kvseal.engines.launch.self_test import Core, Failed, Inconclusive, Link
 from kvseal.engines.launch.verification import Verification
@@ -29,13 +29,6 @@ FILES_SECONDS = 5.0
 RETRY_SECONDS = 10
 # A GPU may compile kernels for minutes at its first request, and a queue may be as long.
 PATIENCE_SECONDS = 900
-
-
-def self_test_seconds() -> int:
-    text = os.environ.get("KVSEAL_SELF_TEST_SECONDS") or "600"
-    if not (text.isdecimal() and len(text) < 10 and int(text)):
-        raise ConfigError("KVSEAL_SELF_TEST_SECONDS must be a whole number of seconds, 1 or more")
-    return int(text)
 
 
 class Watch:

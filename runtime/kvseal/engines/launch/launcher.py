@@ -31,18 +31,24 @@ MAX_SOCKET_PATH = 107
 
 
 @dataclass(frozen=True)
-class Start:
+class Launch:
+    """What an engine's command line is made from."""
+
     pod: Pod
     model_dir: Path
     socket_path: Path
     engine_args: Sequence[str]
     adapters: Mapping[str, Path]
-    """Verified copies."""
+
+
+@dataclass(frozen=True)
+class Start(Launch):
+    """A launch that will serve. Its adapters are verified copies."""
+
     verification: Verification
 
 
-def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None]) -> int:
-    """`serve` imports the engine, which takes many seconds and reads `env` as it loads."""
+def argument_parser(kind: EngineType) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python3 -m {kind.launcher}",
         description=f"{kind.name}'s stock server, on a Unix socket, with kvseal's hooks.",
@@ -51,8 +57,12 @@ def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None
     parser.add_argument("--socket", type=Path, required=True, metavar="PATH")
     parser.add_argument("--adapter", action="append", default=[], metavar="NAME=FOLDER")
     parser.add_argument("engine_args", nargs="*", metavar="-- ENGINE_ARGS")
-    args = parser.parse_args()
+    return parser
 
+
+def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None]) -> int:
+    """`serve` imports the engine, which takes many seconds and reads `env` as it loads."""
+    args = argument_parser(kind).parse_args()
     fatal.print_at_exit()
     try:
         fatal.interrupt_on_sigterm()
@@ -68,21 +78,29 @@ def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None
     return 1 if fatal.recorded() else 0
 
 
-def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace) -> Start:
-    logs.configure()
-    if reason := kind.refusal(args.engine_args, list(os.environ)):
+def check_settings(kind: EngineType, engine_args: Sequence[str]) -> None:
+    if reason := kind.refusal(engine_args, list(os.environ)):
         raise ConfigError(reason)
     if not importlib.util.find_spec(kind.package):
         raise ConfigError(f"{kind.name} is not installed here; check the engine's type and image")
+
+
+def self_test_seconds() -> int:
+    text = os.environ.get("KVSEAL_SELF_TEST_SECONDS") or "600"
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise ConfigError("KVSEAL_SELF_TEST_SECONDS must be a whole number of seconds, 1 or more")
+    return int(text)
+
+
+def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace) -> Start:
+    logs.configure()
+    check_settings(kind, args.engine_args)
     pod, model_dir = Pod.from_env(), args.model_dir.absolute()
     _clear_stale_socket(args.socket)
-    _set_env(env)
-    # Not at the top: prometheus_client reads its env when it is imported.
-    from kvseal.engines.api import watch
-
-    watch.self_test_seconds()
+    set_env(env)
+    self_test_seconds()
     if pod.store_url:
-        _check_store(pod.store_url, pod)
+        check_store(pod.store_url, pod)
     folders = adapters.parse(args.adapter, pod.provenance.model)
     # A wrong model stops the start at once: loading it to its end could take minutes.
     verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items())
@@ -96,7 +114,7 @@ def _scratch(purpose: str) -> Path:
     return Path(folder)
 
 
-def _set_env(env: Mapping[str, str]) -> None:
+def set_env(env: Mapping[str, str]) -> None:
     os.environ.update({**ENV, **env})
     # The scheduler and the workers do the counting. This brings their counts to /metrics.
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(_scratch("metrics"))
@@ -106,8 +124,9 @@ def _set_env(env: Mapping[str, str]) -> None:
     )
 
 
-def _check_store(url: str, pod: Pod) -> None:
+def check_store(url: str, pod: Pod) -> None:
     """The engine would find a bad URL too, but only after the model has loaded."""
+    # Not at the top: prometheus_client reads its env when it is imported.
     from kvseal.store.entries import Entries
 
     Entries.connect(url, ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix).close()

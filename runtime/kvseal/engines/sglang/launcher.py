@@ -3,7 +3,7 @@
 import json
 
 from kvseal.engines.launch import adapters, launcher
-from kvseal.engines.launch.launcher import Start
+from kvseal.engines.launch.launcher import Launch, Start
 from kvseal.engines.sglang.settings import SGLANG
 
 ENV = {
@@ -51,28 +51,32 @@ def main() -> int:
     return launcher.main(SGLANG, ENV, _serve)
 
 
+def command_line(launch: Launch) -> list[str]:
+    return [*DEFAULTS, *_lora_args(launch), *launch.engine_args, *_own_args(launch)]
+
+
 def _serve(start: Start) -> None:
-    args = [*DEFAULTS, *_lora_args(start), *start.engine_args, *_own_args(start)]
+    args = command_line(start)
     with SGLANG.hooking("API server"):
         from kvseal.engines.sglang import server
     server.serve(args, start)
 
 
-def _lora_args(start: Start) -> list[str]:
-    if not start.adapters:
+def _lora_args(launch: Launch) -> list[str]:
+    if not launch.adapters:
         return []
     paths = [
         json.dumps({"lora_name": name, "lora_path": str(path)})
-        for name, path in start.adapters.items()
+        for name, path in launch.adapters.items()
     ]
-    rank = adapters.largest_rank(start.adapters)
+    rank = adapters.largest_rank(launch.adapters)
     return ["--lora-paths", *paths, "--enable-lora", f"--max-lora-rank={rank}"]
 
 
-def _own_args(start: Start) -> list[str]:
+def _own_args(launch: Launch) -> list[str]:
     args = [
-        f"--model-path={start.model_dir}",
-        f"--served-model-name={start.pod.provenance.model}",
+        f"--model-path={launch.model_dir}",
+        f"--served-model-name={launch.pod.provenance.model}",
         f"--radix-cache-backend={BACKEND}",
         # Sliding-window layers then use the one pool, which the ledger keeps.
         "--disable-hybrid-swa-memory",
@@ -82,6 +86,6 @@ def _own_args(start: Start) -> list[str]:
         "--enable-metrics",
         *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/status"),
     ]
-    if start.pod.store_url:
+    if launch.pod.store_url:
         args += STORE_ARGS
     return args

@@ -33,16 +33,16 @@ def check_model(model: Any) -> None:
 def _settings(args: Any) -> Iterator[str]:
     if args.load_format not in LOAD_FORMATS:
         yield f"--load-format {args.load_format} is refused: it does not load the measured weights"
-    if args.log_level.lower() == "debug":
+    if (args.log_level or "").lower() == "debug":
         yield "--log-level debug is refused: SGLang then logs prompts and outputs"
     if args.grammar_backend == "outlines":
         yield "--grammar-backend outlines is refused: all tenants would share its cache"
     # A model can turn some of these on by itself.
     for setting, chosen in {
-        "--pipeline-parallel-size": args.pp_size > 1,
+        "--pipeline-parallel-size": (args.pp_size or 1) > 1,
         "--attention-data-parallel-size": (args.attn_dp_size or 1) > 1,
-        "--attention-context-parallel-size": args.attn_cp_size > 1,
-        "--decode-context-parallel-size": args.dcp_size > 1,
+        "--attention-context-parallel-size": (args.attn_cp_size or 1) > 1,
+        "--decode-context-parallel-size": (args.dcp_size or 1) > 1,
         "--speculative-algorithm": args.speculative_algorithm is not None,
         "--dllm-algorithm": args.dllm_algorithm is not None,
         "--enable-unified-memory": args.enable_unified_memory,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import adapters, launcher
-from kvseal.engines.launch.launcher import Start
+from kvseal.engines.launch.launcher import Launch, Start
 from kvseal.engines.patches import require
 from kvseal.engines.vllm import resolved
 from kvseal.engines.vllm.settings import VLLM
@@ -27,9 +27,15 @@ def main() -> int:
     return launcher.main(VLLM, ENV, _serve)
 
 
-def _serve(start: Start) -> None:
+def command_line(launch: Launch) -> list[str]:
     # Before the user's flags, which may raise the rank.
-    lora = _lora_args(start.adapters) if start.adapters else []
+    lora = _lora_args(launch.adapters) if launch.adapters else []
+    own = _own_args(launch.pod, launch.socket_path)
+    return [str(launch.model_dir), *lora, *launch.engine_args, *own]
+
+
+def _serve(start: Start) -> None:
+    args = command_line(start)
     with VLLM.hooking("API server"):
         from vllm import envs
 
@@ -38,8 +44,6 @@ def _serve(start: Start) -> None:
         require(envs, *ENV)  # it would pass over a variable that it had renamed
         trials.install()
         side_caches.forget_tools()
-    own = _own_args(start.pod, start.socket_path)
-    args = [str(start.model_dir), *lora, *start.engine_args, *own]
     server.serve(args, start.pod, start.verification)
 
 

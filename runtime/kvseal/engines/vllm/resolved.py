@@ -28,10 +28,25 @@ LOAD_FORMATS = {
 
 def check(config: Any, pod: Pod) -> None:
     """Raise ConfigError, naming the setting, if this VllmConfig would undo a promise."""
+    check_model(config.model_config)
     for reason in (*_hooks(config, pod), *_provenance(config), *_isolation(config)):
         raise ConfigError(reason)
     for setting in _beyond_the_connector(config) if pod.store_url else ():
         raise unsupported_by_store(setting)
+
+
+def check_model(model: Any) -> None:
+    """The same for a ModelConfig alone, which can be made where there is no GPU."""
+    if (runner := model.runner_type) not in ("generate", "pooling"):
+        raise ConfigError(f"--runner {runner} is refused: kvseal serves generation and pooling")
+    if model.is_encoder_decoder:
+        raise ConfigError(
+            "an encoder-decoder model is refused: kvseal cannot yet check its cross-attention"
+        )
+    if model.is_hybrid or model.is_attention_free:
+        raise ConfigError(
+            "a Mamba or hybrid model is refused: kvseal cannot yet check or scrub its state"
+        )
 
 
 def _hooks(config: Any, pod: Pod) -> Iterator[str]:
@@ -43,8 +58,6 @@ def _hooks(config: Any, pod: Pod) -> Iterator[str]:
     connector = transfer and {name: getattr(transfer, name) for name in CONNECTOR}
     if connector != (CONNECTOR if pod.store_url else None):
         yield "--kv-transfer-config is not kvseal's, so state could leave the engine unsealed"
-    if (runner := config.model_config.runner_type) not in ("generate", "pooling"):
-        yield f"--runner {runner} is refused: kvseal serves generation and pooling"
     if config.diffusion_config is not None:
         yield "a diffusion model is refused: it needs a scheduler of its own"
 
@@ -89,10 +102,6 @@ def _isolation(config: Any) -> Iterator[str]:
         yield "--enable-elastic-ep is refused: a rank that joined later would not be checked"
     if _cascades(config.model_config):
         yield "--no-disable-cascade-attn is refused: one request's blocks would be read for all"
-    if config.model_config.is_encoder_decoder:
-        yield "an encoder-decoder model is refused: kvseal cannot yet check its cross-attention"
-    if config.model_config.is_hybrid or config.model_config.is_attention_free:
-        yield "a Mamba or hybrid model is refused: kvseal cannot yet check or scrub its state"
     if logging.getLogger("vllm").isEnabledFor(logging.DEBUG):
         yield "the log level DEBUG is refused: vLLM then logs prompts and outputs"
 
