@@ -13,6 +13,10 @@
 - apiGroups: [""]
   resources: [secrets, configmaps, services]
   verbs: [get, list, watch, create, update]
+# It prunes its copies of the ConfigMaps that an engine mounts.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [delete]
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [get, list, watch, create, update, delete]
