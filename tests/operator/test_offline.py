@@ -65,6 +65,12 @@ def test_a_slip_is_named_with_its_remedy(run, old, new, said):
     assert said in output
 
 
+def test_a_manifest_in_another_encoding_is_refused_with_the_remedy(run):
+    code, output = run("validate", "file", file=f"# café\n{EXAMPLE}".encode("cp1252"))
+    assert code == 1
+    assert "at offset 5; save the file as plain text in UTF-8" in output
+
+
 def test_a_file_that_expands_without_bound_is_refused_quickly(run):
     lines = ["kind: List", "a0: &a0 [x, x]"]
     lines += [f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 60)]

@@ -1,6 +1,5 @@
 """Reading manifests as people save them, and as kubectl would read them."""
 
-import codecs
 import json
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from kvseal_operator.api.names import Object
 SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
+SAVE = "save the file as plain text in UTF-8"
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def read_text(name: str) -> str:
+def _read(name: str) -> bytes:
     try:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -42,12 +42,14 @@ def read_text(name: str) -> str:
         raise ConfigError(f"{name}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{name}: larger than {MAX_BYTES >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data
+
+
+def read_text(name: str) -> str:
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{name}: line {line} is not UTF-8; save the file as UTF-8") from None
+        return _read(name).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{name}: is in another encoding; {SAVE}") from None
 
 
 def expand(name: str) -> list[str]:
@@ -58,20 +60,20 @@ def expand(name: str) -> list[str]:
 
 
 def read_objects(name: str) -> list[Object]:
-    text = read_text(name)
+    data = _read(name)
     try:
         try:
             # JSON may be indented with tabs, which YAML forbids.
-            documents = [json.loads(text)]
+            documents = [json.loads(data)]
         except ValueError:
-            documents = list(yaml.load_all(text, _Loader))
+            documents = list(yaml.load_all(data, _Loader))
         budget = iter(range(MAX_VALUES))
         return [found for one in documents for found in _objects(name, _as_json(one, budget))]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ConfigError(f"{name}: {line}{error.problem}") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{name}: holds a control character, so it is not YAML") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{name}: {error.reason} at offset {error.position}; {SAVE}") from None
     except RecursionError:
         raise ConfigError(f"{name}: is nested too deeply, or repeats too much") from None
 

@@ -2,7 +2,6 @@
 
 import json
 
-from kvseal.engines.vllm.settings import VLLM
 from kvseal_operator.api import names
 from kvseal_operator.api.engine import Env
 from kvseal_operator.api.names import Object
@@ -158,9 +157,7 @@ def _gate(
 ) -> Object:
     gate, kind = sid.spec.gate, sid.spec.engine.kind
     command = [
-        *("kvseal", "gate", "--engine-socket", SOCKET),
-        # vLLM is the default, and a runtime from before the flag would refuse it.
-        *([] if kind is VLLM else ["--engine", kind.package]),
+        *("kvseal", "gate", "--engine", kind.package, "--engine-socket", SOCKET),
         *("--identity-file", f"{POLICY}/{mounted.identity_file(sid.spec.identity)}"),
         *("--host", "0.0.0.0", "--port", str(HTTP_PORT), "--admin-port", str(ADMIN_PORT)),  # noqa: S104
         *("--drain-timeout", str(seconds(sid.spec.rollout.drain_timeout))),
