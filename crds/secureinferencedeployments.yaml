@@ -1171,6 +1171,10 @@ spec:
                   tokenizerSha256:
                     description: As `kvseal fingerprint` prints it.
                     type: string
+                  sizeBytes:
+                    type: integer
+                    description: The size of its files, if each pod downloads them and a Job has measured
+                      them.
                   adapters:
                     items:
                       properties:
@@ -1182,6 +1186,8 @@ spec:
                           type: string
                         weightsSha256:
                           type: string
+                        sizeBytes:
+                          type: integer
                       required: &id001
                       - name
                       - uri
@@ -1272,6 +1278,10 @@ spec:
                       tokenizerSha256:
                         description: As `kvseal fingerprint` prints it.
                         type: string
+                      sizeBytes:
+                        type: integer
+                        description: The size of its files, if each pod downloads them and a Job has measured
+                          them.
                       adapters:
                         items:
                           properties:
@@ -1283,6 +1293,8 @@ spec:
                               type: string
                             weightsSha256:
                               type: string
+                            sizeBytes:
+                              type: integer
                           required: *id001
                           type: object
                         type: array
@@ -1426,6 +1438,55 @@ spec:
                 type: object
                 description: The policy, and whether the pods follow it.
                 default: {}
+              store:
+                properties:
+                  state:
+                    description: '`Unknown` until a pod has tried it. `Failing` if it once answered, and
+                      now fails any pod.'
+                    enum:
+                    - Unknown
+                    - Answering
+                    - Failing
+                    - NeverAnswered
+                    type: string
+                  error:
+                    type: string
+                    description: Why, in one pod's words.
+                required:
+                - state
+                type: object
+                description: The store, as the revision's pods find it.
+              storeFiles:
+                items:
+                  description: The engine's mounts that hold what a store's URL names, such as a CA or
+                    a password.
+                  properties:
+                    store:
+                      properties:
+                        url:
+                          type: string
+                        secretName:
+                          type: string
+                        location:
+                          type: string
+                          description: A digest of the Secret's URL without its login.
+                      type: object
+                    mounts:
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    volumes:
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                  required:
+                  - store
+                  - mounts
+                  - volumes
+                  type: object
+                type: array
               tenants:
                 description: The tenants that have API keys.
                 items:
@@ -1451,6 +1512,8 @@ spec:
                         type: string
                       weightsSha256:
                         type: string
+                      sizeBytes:
+                        type: integer
                       tenants:
                         items:
                           type: string

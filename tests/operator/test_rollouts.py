@@ -182,6 +182,25 @@ def test_a_moved_tag_and_changed_files_wait_for_a_restart(space):
     assert space.ask()["model"] == "pink"
 
 
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        (model("red"), "undo that, or run `kubectl kvseal restart chat` to accept it"),
+        ({"uri": "s3://bucket/red", "cacheClaimName": "models"}, "to download it again"),
+        ({"uri": "s3://bucket/red"}, "delete the pod"),
+    ],
+)
+def test_changed_files_stall_with_advice_that_fits_and_only_until_they_are_put_back(
+    space, source, advice
+):
+    revision, before = space.deploy(model=source)["revision"]["id"], space.lifetimes()
+    (replica,) = space.node.serving()
+    replica.changed_files = ["config.json"]
+    assert advice in space.reaches("Stalled", "FilesChanged")
+    replica.changed_files = []
+    assert (space.ready()["revision"]["id"], space.lifetimes()) == (revision, before)
+
+
 def test_more_replicas_make_no_revision_and_replace_no_pod(space):
     revision, before = space.deploy()["revision"]["id"], space.lifetimes()
     space.edit(replicas=3)

@@ -93,6 +93,21 @@ def test_a_branch_stays_at_the_commit_that_was_measured_until_a_restart(simulate
     assert {space.ask()["model"] for _ in range(2)} == {"second"}
 
 
+@pytest.mark.parametrize(("cache", "request_"), [(None, "6Mi"), ("models", None)])
+def test_a_pod_asks_its_node_for_the_room_that_its_downloads_take(simulated, cache, request_):
+    write_model(simulated.models / "large", "x" * (3 << 20))
+    write_model(simulated.models / "tuned", "x" * (2 << 20))
+    adapters = [
+        {"name": name, "uri": f"{source}/tuned", "tenants": ["*"]}
+        for name, source in (("fetched", "s3://bucket"), ("mounted", "pvc://models"))
+    ]
+    simulated.deploy(
+        model={"uri": "s3://bucket/large", "adapters": adapters, "cacheClaimName": cache}
+    )
+    (pod,) = simulated.pods()
+    assert fetcher(pod)["resources"]["requests"].get("ephemeral-storage") == request_
+
+
 def test_pods_look_in_a_cache_claim_for_the_files_that_were_measured(simulated):
     space = simulated
     space.create("PersistentVolumeClaim", "downloads")

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
-from kvseal_operator.api.schema import Model
+from kvseal_operator.api.schema import Model, Passed
 
 Outcome = Literal["Verified", "NothingMatched", "Unverified"]
 NO_REGION = "none"
@@ -34,11 +34,27 @@ class StoreRef(Report):
     """A digest of the Secret's URL without its login."""
 
 
+class StoreFiles(Report):
+    """The engine's mounts that hold what a store's URL names, such as a CA or a password."""
+
+    store: StoreRef
+    mounts: list[Passed]
+    volumes: list[Passed]
+
+
+class StoreStatus(Report):
+    state: Literal["Unknown", "Answering", "Failing", "NeverAnswered"]
+    """`Unknown` until a pod has tried it. `Failing` if it once answered, and now fails any pod."""
+    error: str | None = None
+    """Why, in one pod's words."""
+
+
 class MeasuredAdapter(Report):
     name: str
     uri: str
     commit: str | None = None
     weights_sha256: str
+    size_bytes: int | None = None
 
 
 class Measurement(Report):
@@ -50,6 +66,8 @@ class Measurement(Report):
     """As `kvseal fingerprint` prints it."""
     tokenizer_sha256: str
     """As `kvseal fingerprint` prints it."""
+    size_bytes: int | None = None
+    """The size of its files, if each pod downloads them and a Job has measured them."""
     adapters: list[MeasuredAdapter] = Field(default_factory=list)
     image: str
     """The engine's image, as the spec gave it."""
@@ -166,6 +184,9 @@ class Status(Report):
     """Cached state of an earlier generation is never used."""
     cache: CacheStatus = Field(default_factory=CacheStatus)
     """The policy, and whether the pods follow it."""
+    store: StoreStatus | None = None
+    """The store, as the revision's pods find it."""
+    store_files: list[StoreFiles] = Field(default_factory=list)
     tenants: list[str] = Field(default_factory=list)
     """The tenants that have API keys."""
     known_tenants: list[str] = Field(default_factory=list)

@@ -1,6 +1,7 @@
 """Gathering the facts for one reconcile."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
@@ -8,8 +9,11 @@ from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.cluster.api import Api
 from kvseal_operator.cluster.gates import ask_gates
 from kvseal_operator.plan.decide import child_names
-from kvseal_operator.plan.observed import Observed, is_running, label, owners
+from kvseal_operator.plan.observed import Name, Observed, is_running, label, owners
 from kvseal_operator.plan.references import references
+
+# A volume may give any text as a name, and the API server answers some with an error.
+POSSIBLE_NAME = re.compile("[a-z0-9][a-z0-9.-]{0,252}")
 
 
 def purges_of(api: Api, namespace: str, name: str) -> list[CachePurge]:
@@ -33,7 +37,7 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
         return api.list(kind, namespace, labelSelector=f"{names.PART_OF}={sid.metadata.name}")
 
     # Owners before what they make, so that a pod is never missed between the two.
-    named = {key: api.get(key[0], namespace, key[1]) for key in dict.fromkeys(wanted)}
+    named = _existing(api, namespace, wanted)
     purges = purges_of(api, namespace, sid.metadata.name)
     # To answer this, an API server may read every ReplicaSet in the namespace.
     purging = any(not purge.status.outcome for purge in purges)
@@ -43,7 +47,7 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
     pods = labelled("Pod")
     return Observed(
         sid=sid,
-        named={key: found for key, found in named.items() if found},
+        named=named,
         replica_sets=replica_sets,
         jobs=jobs,
         pods=pods,
@@ -51,6 +55,14 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
         reports=ask_gates(api, list(filter(is_running, pods))),
         regions=dict(_regions(api, pods)),
     )
+
+
+def _existing(api: Api, namespace: str, wanted: Iterable[Name]) -> dict[Name, Object]:
+    return {
+        (kind, name): found
+        for kind, name in dict.fromkeys(wanted)
+        if POSSIBLE_NAME.fullmatch(name) and (found := api.get(kind, namespace, name))
+    }
 
 
 def _regions(api: Api, pods: list[Object]) -> Iterator[tuple[str, str]]:

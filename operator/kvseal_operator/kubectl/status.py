@@ -7,6 +7,13 @@ from kvseal_operator.kubectl import command
 from kvseal_operator.kubectl.command import KIND, Commands, Target, connect, parse, show, table
 from kvseal_operator.plan.switch import why_all_off
 
+STORE_STATES = {
+    "Unknown": "no pod has said",
+    "Answering": "answers",
+    "Failing": "fails",
+    "NeverAnswered": "has never answered",
+}
+
 
 def add_commands(commands: Commands) -> None:
     parser = command.command(commands, "status", "show one resource in full, or list them", _status)
@@ -68,6 +75,7 @@ def _details(sid: SecureInferenceDeployment) -> list[tuple[str, object]]:
     why, purge = why_all_off(sid), status.last_purge
     rows += [
         ("Cache", f"off: {why}" if why else "on"),
+        ("Store", status.store and STORE_STATES[status.store.state]),
         ("Blocked", ", ".join(cache.blocked_tenants)),
         ("Cache off for", ", ".join(cache.disabled_tenants)),
         ("Unconfirmed pods", ", ".join(cache.unconfirmed_pods)),

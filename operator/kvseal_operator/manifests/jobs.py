@@ -63,7 +63,7 @@ def purge_job(
     if purge.status.generation:
         command += ["--before-generation", str(purge.status.generation)]
     suffix = f"purge-{names.digest(purge.metadata.uid, store.dump())[:8]}"
-    return _job(sid, suffix, _at_store(PURGER, command, store, installation), installation)
+    return _job(sid, suffix, _at_store(sid, PURGER, command, store, installation), installation)
 
 
 def scan_job(
@@ -76,7 +76,7 @@ def scan_job(
     """The plugin's Job. It has no owner, or the operator would delete it as one it did not plan."""
     command = ["kvseal", "store", "scan", "--prefix", common.store_prefix(sid), "--report", REPORT]
     command += ["--ttl", str(ttl), *(["--tenant-label", tenant_label] if tenant_label else [])]
-    job = _job(sid, "scan", _at_store(SCANNER, command, store, installation), installation)
+    job = _job(sid, "scan", _at_store(sid, SCANNER, command, store, installation), installation)
     job["metadata"] = {
         "generateName": f"{job['metadata']['name']}-",
         "namespace": sid.metadata.namespace,
@@ -85,11 +85,22 @@ def scan_job(
     return job
 
 
-def _at_store(name: str, command: list[str], store: StoreRef, installation: Installation) -> Object:
+def _at_store(
+    sid: SecureInferenceDeployment,
+    name: str,
+    command: list[str],
+    store: StoreRef,
+    installation: Installation,
+) -> Object:
+    """A pod that reaches a store as the engine does: by its URL, with the files that this names."""
     env = [*containers.store_env(store), *containers.env(containers.outbound_env(installation))]
-    mounts = [containers.mount("policy")]
+    files = next((one for one in sid.status.store_files if one.store == store), None)
+    mounts = [containers.mount("policy"), *(files.mounts if files else ())]
     image = installation.runtime_image
-    return {"containers": [container(name, image, command, env=env, volumeMounts=mounts)]}
+    return {
+        "containers": [container(name, image, command, env=env, volumeMounts=mounts)],
+        "volumes": files.volumes if files else [],
+    }
 
 
 def _job(

@@ -1,5 +1,6 @@
 """How a model and its adapters get into a pod: from a claim, through a cache, or by download."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from kvseal.provenance.source import Source, cache_folder
 from kvseal_operator.api import names
 from kvseal_operator.api.model import ModelSpec
 from kvseal_operator.api.names import Object
-from kvseal_operator.api.status import Measurement
+from kvseal_operator.api.status import MeasuredAdapter, Measurement
 from kvseal_operator.manifests import containers
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.containers import container, env, mount, volume
@@ -27,6 +28,8 @@ class Part:
     source: Source
     spec: ModelSpec
     hashes: tuple[str, str | None] | None = None
+    disk_bytes: int = 0
+    """What the pod's downloads, this one and the others, take of its node's disk."""
 
     @property
     def claim(self) -> str | None:
@@ -67,7 +70,12 @@ class Part:
                 "--want",
                 self.folder,
             ]
-        return self._container(f"fetch-{self.name}", installation, command)
+        fetcher = self._container(f"fetch-{self.name}", installation, command)
+        if self.disk_bytes:
+            # An emptyDir cannot ask for room. A pod asks for the most that an init container does.
+            request = f"{math.ceil(self.disk_bytes / 2**20)}Mi"
+            fetcher["resources"]["requests"]["ephemeral-storage"] = request
+        return fetcher
 
     @property
     def _cache_flag(self) -> str:
@@ -90,12 +98,18 @@ class Part:
 
 
 def measured_parts(spec: ModelSpec, measured: Measurement) -> list[Part]:
-    hashes = (measured.weights_sha256, measured.tokenizer_sha256)
-    return [Part(MODEL, Source.parse(measured.uri).at(measured.commit), spec, hashes)] + [
+    found: dict[str, Measurement | MeasuredAdapter] = {MODEL: measured}
+    found |= {adapter_part(index): one for index, one in enumerate(measured.adapters)}
+    disk = 0 if spec.cache_claim_name else sum(one.size_bytes or 0 for one in found.values())
+    return [
         Part(
-            adapter_part(i), Source.parse(one.uri).at(one.commit), spec, (one.weights_sha256, None)
+            name,
+            Source.parse(one.uri).at(one.commit),
+            spec,
+            (one.weights_sha256, measured.tokenizer_sha256 if name == MODEL else None),
+            disk,
         )
-        for i, one in enumerate(measured.adapters)
+        for name, one in found.items()
     ]
 
 

@@ -19,6 +19,7 @@ from kvseal_operator.plan.policy import plan_policy
 from kvseal_operator.plan.references import RECHECK
 from kvseal_operator.plan.revision import plan_revision
 from kvseal_operator.plan.rollout import plan_rollout
+from kvseal_operator.plan.store import note_store_files, report_store
 
 PRUNED_KINDS = ("Deployment", "NetworkPolicy", "PodDisruptionBudget")
 
@@ -92,6 +93,8 @@ def _serve(plan: Plan, spare: Keyring) -> None:
     plan_policy(plan, ring)
     check_key_files(plan)
     plan_rollout(plan)
+    report_store(plan)
+    note_store_files(plan)
     if ring:
         confirm(plan, ring)
     else:

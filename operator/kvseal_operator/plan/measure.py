@@ -29,6 +29,7 @@ class Hashes(Report):
     weights: Sha256
     tokenizer: Sha256 | None = None
     commit: Annotated[str, Field(pattern=COMMIT)] | None = None
+    size: Annotated[int, Field(ge=0, lt=2**63)] | None = None
 
 
 def measure(plan: Plan) -> Measurement | None:
@@ -152,9 +153,14 @@ def measurement(plan: Plan, hashes: list[Hashes], digest: str, region: str | Non
         commit=hashes[0].commit,
         weights_sha256=hashes[0].weights,
         tokenizer_sha256=hashes[0].tokenizer,
+        size_bytes=hashes[0].size,
         adapters=[
             MeasuredAdapter(
-                name=one.name, uri=one.uri, commit=its.commit, weights_sha256=its.weights
+                name=one.name,
+                uri=one.uri,
+                commit=its.commit,
+                weights_sha256=its.weights,
+                size_bytes=its.size,
             )
             for one, its in zip(spec.model.adapters, hashes[1:], strict=True)
         ],

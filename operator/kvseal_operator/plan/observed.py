@@ -24,6 +24,13 @@ class EngineReport(Report):
     changed_files: list[str] = Field(default_factory=list)
 
 
+class StoreReport(Report):
+    answered: bool
+    """Whether the store has ever answered this pod."""
+    error: str | None = None
+    """Why the last attempt failed, if it did."""
+
+
 class PodReport(Report):
     """What a pod's gate says of itself and its engine. It names tenants by their labels."""
 
@@ -37,6 +44,7 @@ class PodReport(Report):
     tenants_seen: int
     policy_tenants_seen: list[str] = Field(default_factory=list)
     engine: EngineReport | None = None
+    store: StoreReport | None = None
     fault: str | None = None
     """Why the engine has taken itself out of service."""
 

@@ -1,6 +1,7 @@
 """What a spec refers to. All of it is in the resource's own namespace."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from urllib.parse import parse_qs
@@ -8,10 +9,11 @@ from urllib.parse import parse_qs
 from kvseal_operator.api import names
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.status import StoreRef
+from kvseal_operator.manifests import volumes
 from kvseal_operator.plan.observed import Observed
 from kvseal_operator.plan.plan import Plan
 
-# Users' Secrets and claims are not watched, so one that is missing is looked for again.
+# Users' Secrets, ConfigMaps and claims are not watched, so one that is missing is looked for again.
 RECHECK = timedelta(seconds=5)
 
 
@@ -21,6 +23,9 @@ class Reference:
     kind: str
     name: str
     entries: tuple[str, ...] = ()
+    may_be_empty: bool = False
+    """Of its entries."""
+    optional: bool = False
 
 
 def references(spec: Spec) -> list[Reference]:
@@ -36,23 +41,46 @@ def references(spec: Spec) -> list[Reference]:
     return [
         *(Reference(field, "Secret", name, entries) for field, name, entries in secrets if name),
         *(Reference("model", "PersistentVolumeClaim", name) for name in spec.model.claims),
+        *_engine_references(spec),
     ]
 
 
+def _engine_references(spec: Spec) -> Iterator[Reference]:
+    for entry in spec.engine.env:
+        if source := entry.value_from and entry.value_from.secret_key_ref:
+            field = f"engine.env[{entry.name}]"
+            yield Reference(field, "Secret", source.name, (source.key,), may_be_empty=True)
+    for one in volumes.sources_in(spec):
+        yield Reference(
+            f"podTemplate.spec.volumes[{one.volume}]",
+            one.kind,
+            one.selection.name,
+            tuple(item.key for item in one.selection.items or ()),
+            may_be_empty=True,
+            optional=bool(one.selection.optional),
+        )
+
+
 def all_present(plan: Plan) -> bool:
-    missing = []
-    for wanted in references(plan.sid.spec):
-        what = f"spec.{wanted.field} names the {wanted.kind} {wanted.name}"
-        if (wanted.kind, wanted.name) not in plan.observed.named:
-            missing.append(f"{what}, which does not exist; create it")
-        elif absent := [
-            e for e in wanted.entries if not plan.observed.secret_entry(wanted.name, e)
-        ]:
-            missing.append(f"{what}, which has no entry {absent[0]}; add it")
+    missing = [
+        f"spec.{wanted.field} names the {wanted.kind} {wanted.name}, which {lack}"
+        for wanted in references(plan.sid.spec)
+        if not wanted.optional and (lack := _lack(plan.observed, wanted))
+    ]
     if missing:
         plan.stall("NotFound", "; ".join(missing))
         plan.wake_at(plan.now + RECHECK)
     return not missing
+
+
+def _lack(observed: Observed, wanted: Reference) -> str | None:
+    if not (found := observed.named.get((wanted.kind, wanted.name))):
+        return "does not exist; create it"
+    entries = found.get("data", {}) | found.get("binaryData", {})
+    for key in wanted.entries:
+        if key not in entries or not (entries[key] or wanted.may_be_empty):
+            return f"has no entry {key}; add it"
+    return None
 
 
 def store_now(observed: Observed, url: str | None, secret_name: str | None) -> StoreRef:

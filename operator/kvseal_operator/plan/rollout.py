@@ -2,14 +2,15 @@
 
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
+from kvseal_operator.api.status import Revision
 from kvseal_operator.manifests import serving
 from kvseal_operator.manifests.admin_token import redacted
+from kvseal_operator.manifests.models import Part, measured_parts
 from kvseal_operator.plan.observed import Observed, condition, is_ready, label, name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
 from kvseal_operator.plan.trouble import trouble
 
-REMEASURE = "; no new pod will start until you undo that, or run `kubectl kvseal restart`"
 NO_ROOM = " If there is no room for an extra pod, set rollout.maxSurge 0 and maxUnavailable 1."
 
 
@@ -37,7 +38,8 @@ def plan_rollout(plan: Plan) -> None:
         plan.wait(
             "CanaryHeld", f"one pod serves revision {revision.id}; run `{promote}`, or revert"
         )
-    _describe_pods(plan, revision.id)
+    _describe_pods(plan)
+    _report_changed_files(plan, revision)
 
 
 def may_run(observed: Observed, revision: str | None = None) -> bool:
@@ -48,6 +50,15 @@ def may_run(observed: Observed, revision: str | None = None) -> bool:
     makers += [found["spec"]["template"] for found in observed.children("Deployment")]
     things = (*observed.serving_pods, *makers)
     return any(revision in (None, label(thing, names.REVISION)) for thing in things)
+
+
+def staying_pods(observed: Observed, revision: str) -> list[Object]:
+    """A revision's pods, less those that have been told to stop."""
+    return [
+        pod
+        for pod in observed.serving_pods
+        if label(pod, names.REVISION) == revision and "deletionTimestamp" not in pod["metadata"]
+    ]
 
 
 def _surges(plan: Plan) -> bool:
@@ -68,11 +79,7 @@ def _rolled_out(observed: Observed, wanted: Object) -> bool:
 
 
 def _explain(plan: Plan, wanted: Object, revision: str) -> None:
-    pods = [
-        pod
-        for pod in plan.observed.serving_pods
-        if label(pod, names.REVISION) == revision and "deletionTimestamp" not in pod["metadata"]
-    ]
+    pods = staying_pods(plan.observed, revision)
     ready, replicas = sum(map(is_ready, pods)), wanted["spec"]["replicas"]
     progress = f"{ready} of {replicas} pods of revision {revision} are ready."
     if any(pod.get("status", {}).get("phase") == "Pending" for pod in pods):
@@ -100,7 +107,7 @@ def _explain(plan: Plan, wanted: Object, revision: str) -> None:
         plan.stall("StartupTimeout", f"no progress within spec.rollout.startupTimeout: {progress}")
 
 
-def _describe_pods(plan: Plan, revision: str) -> None:
+def _describe_pods(plan: Plan) -> None:
     observed, runtime = plan.observed, plan.installation.runtime_image
     counts = [found.get("status", {}) for found in observed.children("Deployment")]
     plan.report(
@@ -112,16 +119,27 @@ def _describe_pods(plan: Plan, revision: str) -> None:
     )
     if observed.reports:
         plan.report(tenants_seen=max(report.tenants_seen for report in observed.reports.values()))
-    for pod in observed.running_pods:
-        report = observed.reports.get(name_of(pod))
-        if (
-            report
-            and report.engine
-            and report.engine.changed_files
-            and label(pod, names.REVISION) == revision
-        ):
-            files = ", ".join(report.engine.changed_files[:10])
-            plan.stall("FilesChanged", f"{files} changed under pod {name_of(pod)}{REMEASURE}")
+
+
+def _report_changed_files(plan: Plan, revision: Revision) -> None:
+    """It lasts as long as a pod says so. What mends it depends on where the files are."""
+    parts = measured_parts(plan.sid.spec.model, revision)
+    by_adapter = {one.name: part for one, part in zip(revision.adapters, parts[1:], strict=True)}
+    for pod in map(name_of, staying_pods(plan.observed, revision.id)):
+        report = plan.observed.reports.get(pod)
+        if files := report and report.engine and report.engine.changed_files[:10]:
+            its = (part for name, part in by_adapter.items() if files[0].startswith(f"{name}/"))
+            advice = _how_to_mend(next(its, parts[0]), plan.sid.metadata.name)
+            plan.stall("FilesChanged", f"{', '.join(files)} changed under pod {pod}; {advice}")
+
+
+def _how_to_mend(part: Part, resource: str) -> str:
+    restart = f"run `kubectl kvseal restart {resource}`"
+    if part.source.claim:
+        return f"no new pod will start until you undo that, or {restart} to accept it"
+    if part.claim:
+        return f"no new pod will start from the claim {part.claim}; {restart} to download it again"
+    return "delete the pod, and the next will download what was measured"
 
 
 def _runtime_of(pod: Object) -> str | None:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from kvseal.core.errors import KvsealError
+from kvseal.provenance import files
 from kvseal.provenance.fetch import fetch, fetch_into_cache
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import Source
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         args.report.write_text(outcome)
 
 
-def _measure(args: argparse.Namespace) -> dict[str, str | None]:
+def _measure(args: argparse.Namespace) -> dict[str, object]:
     source = Source.parse(args.uri)
     if args.cache:
         measured, commit = fetch_into_cache(source, args.folder, adapter=args.cache == "adapter")
@@ -45,4 +46,6 @@ def _measure(args: argparse.Namespace) -> dict[str, str | None]:
         raise KvsealError(
             f"{source} is no longer what was measured: its weights are {measured.weights}"
         )
-    return {"weights": measured.weights, "tokenizer": measured.tokenizer, "commit": commit}
+    # A pod needs room on its node only for what no claim holds.
+    size = {} if args.cache or source.claim else {"size": sum(files.sizes(args.folder).values())}
+    return {"weights": measured.weights, "tokenizer": measured.tokenizer, "commit": commit, **size}

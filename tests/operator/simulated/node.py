@@ -31,7 +31,7 @@ class Failure(Exception):
 class Node:
     def __init__(self, server, models):
         self._server, self._models = server, models
-        self._mounted, self._stopping = {}, Counter()
+        self._mounted, self._stopping, self._answered = {}, Counter(), set()
         self.registry = {ENGINE: f"localhost/stand-in@sha256:{'1' * 64}"}
         """By tag, the id that the node reports for the image."""
         self.other_digests = set()
@@ -76,7 +76,15 @@ class Node:
         token = self._env(pod["spec"]["containers"][1]).get("KVSEAL_ADMIN_TOKEN")
         if name_of(pod) not in self.replicas or query.get("token") != token:
             raise ApiError(403, "the gate does not answer")
-        return self.replicas[name_of(pod)].status()
+        return self.replicas[name_of(pod)].status() | {"store": self._store_state(pod)}
+
+    def _store_state(self, pod):
+        if not (url := self._env(pod["spec"]["containers"][0]).get("KVSEAL_STORE_URL")):
+            return None
+        if url in self.stores_down:
+            return {"answered": name_of(pod) in self._answered, "error": "connection refused"}
+        self._answered.add(name_of(pod))
+        return {"answered": True, "error": None}
 
     def _drain(self, pod):
         name = name_of(pod)
@@ -167,7 +175,9 @@ class Node:
                 case ["kvseal", "measure", uri, *_]:
                     folder = self._folder(uri)
                     commit = {"commit": folder.name} if uri.startswith("hf://") else {}
-                    return asdict(fingerprint(folder)) | commit
+                    size = sum(file.stat().st_size for file in folder.glob("*"))
+                    kept = uri.startswith("pvc://") or "--cache" in " ".join(container["command"])
+                    return asdict(fingerprint(folder)) | commit | ({} if kept else {"size": size})
                 case ["kvseal", "store", "purge", *_]:
                     return {"deleted": self._purge(container)}
         except (Failure, KvsealError) as failure:

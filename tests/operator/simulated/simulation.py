@@ -57,7 +57,7 @@ class Simulation(Namespace):
                 self.after_write()
             return answer
 
-        self._installation, self._seen, self._due = installation, None, None
+        self.installation, self._seen, self._due = installation, None, None
         self._reconcile = once.Reconciler(Client(send, self.name, in_cluster=False), installation)
 
     def step(self):
@@ -69,7 +69,7 @@ class Simulation(Namespace):
             try:
                 delay = self._reconcile((self.name, "chat"))
             except Killed:
-                self.start_operator(self._installation)
+                self.start_operator(self.installation)
             else:
                 self._due = None if delay is None else self.now + timedelta(seconds=delay)
                 break
