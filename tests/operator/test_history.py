@@ -52,6 +52,9 @@ def test_a_whole_log_has_no_gap_and_gives_each_reason():
 SAVED = {
     "gzipped": lambda: gzip.compress(TEXT.encode()),
     "by PowerShell": lambda: TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "by Notepad": lambda: TEXT.encode("utf-8-sig"),
+    "by PowerShell, then gzipped": lambda: gzip.compress(TEXT.encode("utf-16")),
+    "after its file was truncated": lambda: bytes(4096) + TEXT.encode(),
     "twice and backwards": lambda: "\n".join(reversed(LINES * 2)).encode(),
     "by kubectl": lambda: "\n".join(f"[pod/x/operator] {line}" for line in LINES).encode(),
     "by a shipper": lambda: "\n".join(json.dumps({"log": line}) for line in LINES).encode(),

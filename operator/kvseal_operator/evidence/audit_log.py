@@ -17,6 +17,7 @@ from kvseal_operator.evidence.document import Event
 
 LOGGER = "kvseal.audit"
 MAX_LINE = 16 << 20
+GZIP = b"\x1f\x8b"
 TIME = TypeAdapter[datetime](AwareDatetime)
 
 
@@ -55,7 +56,7 @@ class AuditLog:
 
 
 def _record(line: str) -> Object:
-    """kubectl, a container runtime and a log shipper each put something around the line."""
+    """A line's record, without what kubectl, a container runtime or a shipper put around it."""
     record: Object = json.JSONDecoder().raw_decode(line, line.index("{"))[0]
     inner = record.get("log") or record.get("message")
     if "logger" not in record and isinstance(inner, str):
@@ -66,12 +67,12 @@ def _record(line: str) -> Object:
 
 
 def lines_of(name: str) -> Iterator[str]:
-    """A file of any length, gzipped or not, in UTF-8 or as PowerShell saves it."""
+    """The lines of a file of any length, gzipped or not, in UTF-8 or as PowerShell saves it."""
     try:
         with Path("/dev/stdin" if name == "-" else name).open("rb") as file:
-            start = file.peek(2)[:2]
-            data = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
-            encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+            data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
+            # Of four bytes it would guess, and take the NULs of a rotated log for UTF-32.
+            encoding = json.detect_encoding(data.peek(3)[:3])
             with io.TextIOWrapper(data, encoding, errors="replace") as text:
                 while line := text.readline(MAX_LINE):
                     yield line
