@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from kvseal import Boundary
 from kvseal.store import metrics
 from kvseal.store.connect import connect
-from kvseal.store.redis.replies import Parser, Source
+from kvseal.store.redis.replies import Parser
 from kvseal.store.redis.wire import Deadline, Wire
 
 ACME = Boundary(
@@ -58,16 +58,11 @@ def parsing(data, most=1 << 20):
     """A function that gives the next reply in `data`, which arrives `most` bytes at a time."""
     stream = io.BytesIO(data)
     sock = SimpleNamespace(
-        settimeout=lambda seconds: None, recv_into=lambda buffer: stream.readinto(buffer[:most])
+        settimeout=lambda seconds: None,
+        recv_into=lambda buffer: stream.readinto(buffer[:most]),
+        close=stream.close,
     )
-    source, parser = Source(Wire(sock, Deadline(60))), Parser(socket_read_size=most)
-    parser.on_connect(SimpleNamespace(source=source))
-
-    def read(reader=None):
-        source.expect(reader)
-        return parser.read_response()
-
-    return read
+    return Parser(Wire(sock, Deadline(60))).read
 
 
 class Raw:

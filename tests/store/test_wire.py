@@ -1,12 +1,18 @@
 """What crosses the wire."""
 
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from redis import crc
 
+from kvseal.core.address import Keyspace
 from kvseal.store.redis.replies import LONG_ARRAY, MAX_REPLY_BYTES, ProtocolError
+from kvseal.store.redis.topology import key_slot
 from tests.core.strategies import steady
 from tests.store.rig import ACME, parsing
 
@@ -18,6 +24,12 @@ REPLIES = st.recursive(
     lambda inner: st.lists(inner, max_size=4),
     max_leaves=6,
 )
+PUT_GET_PURGE = """
+import sys, kvseal
+cache = kvseal.SealedCache.connect(sys.argv[1], kvseal.Keyring.generate(), epoch=10**9)
+acme = kvseal.Boundary(tenant="a", model="m", weights="w", tokenizer="t", revision="r", region="l")
+print(cache.put(acme, [1], b"state"), bytes(cache.get(acme, [1])), cache.purge(all=True))
+"""
 
 
 def resp(reply):
@@ -84,3 +96,18 @@ def test_the_longest_prefix_takes_one_round_trip(server, open_cache, monkeypatch
         monkeypatch.setattr(socket.socket, name, spy)
     assert len(cache.get_blocks(ACME, range(50), block_size=1)) == stored
     assert " ".join(events).count("send recv_into") == 1
+
+
+@steady
+@given(st.text(min_size=1, max_size=20) | st.just("{glm}"))
+def test_a_keys_slot_is_the_one_that_redis_py_gives(prefix):
+    key = Keyspace(prefix).counter("0123456789abcdef", 7).encode()
+    assert key_slot(key) == crc.key_slot(key)
+
+
+def test_the_store_works_whatever_redis_py_the_image_has(server, tmp_path):
+    (tmp_path / "redis.py").write_text("raise SystemExit('redis-py was loaded')")
+    command = [sys.executable, "-c", PUT_GET_PURGE, f"{server.url}?timeout=30"]
+    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("True b'state' 1\n", "")

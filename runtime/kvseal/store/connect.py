@@ -3,6 +3,7 @@
 from kvseal.core.errors import ConfigError
 from kvseal.store.backend import Backend
 from kvseal.store.memory import MemoryBackend
+from kvseal.store.redis.backend import RedisBackend
 from kvseal.store.redis.url import RedisUrl
 
 
@@ -14,10 +15,4 @@ def connect(url: str) -> Backend:
     url = url.strip()
     if url.startswith("memory:"):
         return MemoryBackend.from_url(url)
-    parsed = RedisUrl.parse(url)
-    try:
-        # redis-py is slow to import, and a process with no such store never needs it.
-        from kvseal.store.redis.backend import RedisBackend
-    except ImportError as error:
-        raise ConfigError(f"the store needs redis-py, which does not load: {error}") from None
-    return RedisBackend(parsed)
+    return RedisBackend(RedisUrl.parse(url))

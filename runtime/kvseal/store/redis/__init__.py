@@ -1,8 +1,6 @@
-"""Redis and Valkey, on redis-py: alone, behind Sentinel, or as a Cluster.
+"""Redis and Valkey: alone, behind Sentinel, or as a Cluster.
 
-redis-py connects, logs in, packs commands and parses replies. It trusts its server and kvseal does
-not, so its connection and its parser are given bounds on time and memory here.
-
-Commands are routed here too. RedisCluster builds a table as large as a server tells it to, waits
-on locks with no deadline, and fails a whole pipeline for one lost shard.
+It speaks RESP2 itself, because the server is not trusted and redis-py's public interface cannot
+bound it: a reply may take any memory, each read has its own timeout, and RedisCluster builds a
+table as large as a server tells it to. So an engine's own redis-py, if it has one, is never loaded.
 """

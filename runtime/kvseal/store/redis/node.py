@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias
 from kvseal.core.errors import StoreError
 from kvseal.store.backend import Reader, T
 from kvseal.store.redis.connection import Command, Connection
+from kvseal.store.redis.dial import dial
 from kvseal.store.redis.replies import Reply, ServerError, any_error
 from kvseal.store.redis.url import Endpoint, Login, Tls
 from kvseal.store.redis.wire import Deadline
@@ -34,8 +35,7 @@ class Call(Protocol):
 class Node:
     def __init__(self, endpoint: Endpoint, login: Login, tls: Tls | None, db: int) -> None:
         self.endpoint = endpoint
-        self._connect = functools.partial(Connection, endpoint, login, tls, db)
-        # redis-py's pool would connect with no deadline, and drop a connection after each `post`.
+        self._login, self._tls, self._db = login, tls, db
         self._idle: deque[Connection] = deque()
         self._pid = os.getpid()
         self._late_error: ServerError | None = None
@@ -72,12 +72,15 @@ class Node:
         try:
             yield call
         finally:
-            connection.disconnect()
+            connection.close()
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().disconnect()
+                self._idle.pop().close()
+
+    def _connect(self, deadline: Deadline) -> Connection:
+        return Connection(dial(self.endpoint, self._tls, deadline), self._login, self._db, deadline)
 
     def _attempt(self, deadline: Deadline, work: Callable[[], T]) -> T:
         """Do the work unless the server is resting, and make any fault a StoreError."""
@@ -141,7 +144,7 @@ class Node:
                     self._late_error = self._late_error or reply
             return list(map(connection.receive, readers))
         except BaseException:
-            connection.disconnect()
+            connection.close()
             raise
 
     def _exchange_and_keep(
@@ -155,7 +158,7 @@ class Node:
         # A new connection would log in afresh, or follow the host's name to the new primary.
         outdated = any_error(replies, ("NOAUTH", "READONLY"))
         if outdated or len(self._idle) >= MAX_IDLE_CONNECTIONS:
-            connection.disconnect()
+            connection.close()
         else:
             self._idle.append(connection)
         return replies

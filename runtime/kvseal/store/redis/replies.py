@@ -1,10 +1,8 @@
-"""redis-py's parser, with a bound on the memory that a reply can take."""
+"""Reading RESP2 replies, with a bound on the memory that one can take."""
 
 import io
+import re
 from typing import Any, TypeAlias
-
-from redis import RedisError, ResponseError
-from redis._parsers import _RESP2Parser
 
 from kvseal.core.envelope import PIECE_BYTES
 from kvseal.core.errors import StoreError
@@ -14,8 +12,7 @@ from kvseal.store.redis.wire import Wire
 # A small value comes in one system call with its length, and a large one goes round this buffer.
 READ_AHEAD_BYTES = PIECE_BYTES // 2
 MAX_LINE_BYTES = 1 << 14
-# A mark, a sign, 19 digits and the line's end.
-MAX_NUMBER_BYTES = 23
+NUMBER = re.compile(rb"-?[0-9]{1,19}")
 MAX_DEPTH = 6
 # What a reply may hold, unless it goes to a reader. A page of SCAN is far smaller.
 MAX_REPLY_BYTES = 1 << 24
@@ -24,7 +21,7 @@ ELEMENT_BYTES = 64
 LONG_ARRAY = 32
 
 
-class ServerError(StoreError, ResponseError):
+class ServerError(StoreError):
     """An error reply. Its text may quote the command, so only its code is ever shown."""
 
     def __init__(self, text: str) -> None:
@@ -41,55 +38,69 @@ class ProtocolError(StoreError):
 Reply: TypeAlias = "int | bytes | Found[Any] | list[Reply] | StoreError | None"
 
 
-class Source:
-    """What the parser reads from, in place of a buffer that grows to any size."""
-
+class Parser:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._stream = io.BufferedReader(wire, READ_AHEAD_BYTES)
         self._piece = memoryview(bytearray(PIECE_BYTES))
-        self.elements: list[bytes] = []
-        self.expect(None)
+        self._room = MAX_REPLY_BYTES
 
-    def expect(self, reader: Reader[Any] | None) -> None:
-        """Begin a reply. If it is a string and there is a reader, it is never buffered whole."""
-        self._reader, self._room = reader, MAX_REPLY_BYTES
+    def read(self, reader: Reader[Any] | None = None) -> Reply:
+        """The next reply. If it is a string and there is a reader, it is never buffered whole."""
+        self._room = MAX_REPLY_BYTES
+        return self._value(reader, depth=0)
 
-    def readline(self, timeout: object = None) -> bytes:
+    def _value(self, reader: Reader[Any] | None, depth: int) -> Reply:
         line = self._stream.readline(MAX_LINE_BYTES)
-        if line[-2:] != b"\r\n" or (len(line) > MAX_NUMBER_BYTES and line[0] not in b"+-"):
+        self._spend(len(line))
+        if not line.endswith(b"\r\n") or depth > MAX_DEPTH:
             raise ProtocolError
-        self._room -= len(line)
-        if line[:1] == b"*":
-            self._reader = None
-            self._room -= abs(count := int(line[1:])) * ELEMENT_BYTES
-            if count >= LONG_ARRAY and self._room >= 0:
-                self._split_strings(count)
-        if self._room < 0:
+        kind, text = line[:1], line[1:-2]
+        if kind == b"+":
+            return text
+        if kind == b"-":
+            return ServerError(text.decode("ascii", "replace"))
+        if not NUMBER.fullmatch(text):
             raise ProtocolError
-        return line[:-2]
+        number = int(text)
+        if kind == b":":
+            return number
+        if kind not in (b"$", b"*") or number < -1:
+            raise ProtocolError
+        if number == -1:
+            return None
+        return self._string(number, reader) if kind == b"$" else self._array(number, depth)
 
-    def read(self, size: int, timeout: object = None) -> bytes | Found[Any]:
+    def _string(self, size: int, reader: Reader[Any] | None) -> bytes | Found[Any]:
         string: bytes | Found[Any]
-        if self._reader and size >= 0:
-            string = Found(self._in_pieces(size, self._reader))
-        elif 0 <= size <= self._room:
-            self._room -= size
-            string = self._stream.read(size)
+        if reader:
+            string = Found(self._in_pieces(size, reader))
         else:
-            raise ProtocolError
+            self._spend(size)
+            string = self._stream.read(size)
         if self._stream.read(2) != b"\r\n":
             raise ProtocolError
         return string
 
-    def _split_strings(self, most: int) -> None:
-        """A purge reads millions of keys, so those that have arrived are taken in one go."""
+    def _array(self, count: int, depth: int) -> list[Reply]:
+        self._spend(count * ELEMENT_BYTES)
+        arrived = self._arrived_strings(count) if count >= LONG_ARRAY else []
+        return [*arrived, *(self._value(None, depth + 1) for _ in range(count - len(arrived)))]
+
+    def _arrived_strings(self, most: int) -> list[bytes]:
+        """The strings that are buffered already, in one go: a purge reads millions of keys."""
         arrived = self._stream.peek()
         strings = arrived.split(b"\r\n", 2 * most)[1:-1:2]
         packed = b"".join([b"$%d\r\n%b\r\n" % (len(string), string) for string in strings])
-        if arrived.startswith(packed):
-            self._room -= len(self._stream.read(len(packed)))
-            self.elements = strings[::-1]
+        if not arrived.startswith(packed):
+            return []
+        self._spend(len(self._stream.read(len(packed))))
+        return strings
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise ProtocolError
 
     def _in_pieces(self, size: int, reader: Reader[T]) -> T:
         left, piece, stream, deadline = size, self._piece, self._stream, self._wire.deadline
@@ -108,40 +119,6 @@ class Source:
         while left:
             left -= stream.readinto1(piece[:left])
         return result
-
-
-class Parser(_RESP2Parser):
-    """Never hiredis, which buffers a value whole and allocates any array that is announced."""
-
-    _buffer: Any
-
-    def on_connect(self, connection: Any) -> None:
-        self._buffer = connection.source
-
-    def on_disconnect(self) -> None:
-        self._buffer = None
-
-    @classmethod
-    def parse_error(cls, response: str) -> ServerError:
-        return ServerError(response)
-
-    def read_response(self, *_: object, **__: object) -> Any:
-        self._depth = 0
-        try:
-            return super()._read_response(True)
-        except (ValueError, RedisError):
-            raise ProtocolError from None
-
-    def _read_response(self, disable_decoding: object = True, timeout: object = None) -> Any:
-        """redis-py calls this for each element of an array."""
-        if self._buffer.elements:
-            return self._buffer.elements.pop()
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise ProtocolError
-        element = _RESP2Parser._read_response(self, True)
-        self._depth -= 1
-        return element
 
 
 def any_error(replies: list[Reply], codes: tuple[str, ...]) -> bool:

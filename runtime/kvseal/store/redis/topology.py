@@ -1,10 +1,8 @@
 """Which server holds which key: found by asking, and found again after any fault."""
 
+import binascii
 import bisect
 from dataclasses import dataclass
-
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
-from redis.crc import key_slot
 
 from kvseal.core.errors import StoreError
 from kvseal.store.redis.node import Call, Node
@@ -12,7 +10,13 @@ from kvseal.store.redis.replies import ProtocolError, Reply, ServerError, as_int
 from kvseal.store.redis.url import Endpoint, RedisUrl
 from kvseal.store.redis.wire import Deadline
 
+SLOTS = 16384
 MAX_NAMED_FAULTS = 5
+
+
+def key_slot(key: bytes) -> int:
+    """A key's slot in a Cluster. No key of ours has a hash tag, since a prefix is escaped."""
+    return binascii.crc_hqx(key, 0) % SLOTS
 
 
 @dataclass(frozen=True)

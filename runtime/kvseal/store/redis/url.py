@@ -169,7 +169,8 @@ def _read(part: bytes | Path) -> bytes:
     if isinstance(part, bytes):
         return part
     try:
-        # Editors add a last newline, and some on Windows a byte-order mark.
-        return part.read_bytes().removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+        text = part.read_text("utf-8-sig", "surrogateescape")
     except OSError as error:
         raise StoreError(f"cannot read {part}: {error.strerror}") from None
+    # Editors add a last newline.
+    return text.rstrip("\n").encode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""A socket under one deadline for a whole call. redis-py would time each read by itself."""
+"""A socket under one deadline for a whole call, however many reads and writes it takes."""
 
 import io
 import socket
@@ -20,7 +20,7 @@ class Deadline:
         self._end += size / SLOWEST_RATE
 
     def half(self) -> "Deadline":
-        """For one of several servers to try, so that a silent one does not hide the rest."""
+        """Half of what is left, for one of several servers: a silent one must not hide others."""
         return Deadline(max(0, self._end - time.monotonic()) / 2)
 
     def left(self) -> float:
@@ -37,6 +37,10 @@ class Wire(io.RawIOBase):
         self.deadline = deadline
         self._more = 0 if isinstance(sock, ssl.SSLSocket) else getattr(socket, "MSG_MORE", 0)
 
+    def close(self) -> None:
+        self._socket.close()
+        super().close()
+
     def readable(self) -> bool:
         return True
 
@@ -47,7 +51,7 @@ class Wire(io.RawIOBase):
         return received
 
     def send(self, data: Buffer, more: bool = False) -> None:
-        """With `more` to come, the server is not woken for a short packet."""
+        """Send it all. With `more` to come, the server is not woken for a short packet."""
         rest = memoryview(data)
         while rest:
             self._socket.settimeout(self.deadline.left())
