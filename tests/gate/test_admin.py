@@ -71,7 +71,7 @@ def test_probes_need_no_token_and_are_told_no_cause(guarded):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.0.0.7", "gate.example.com"])
 def test_with_no_token_only_a_port_on_loopback_is_open(host):
-    admin = Admin(pipeline=None, connections=None, host=host, token=None)
+    admin = Admin(gate=None, connections=None, host=host, token=None)
     request = make_mocked_request("GET", "/metrics?token=")
     assert asyncio.run(admin.handle(request)).status == 403
 

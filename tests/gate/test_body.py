@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from kvseal.gate.body import MAX_BYTES
+from kvseal.gate.limits import BODY_BYTES
 from kvseal.gate.screening.document import MAX_DEPTH, MAX_SEPARATORS
 from kvseal.gate.screening.workers import INLINE_BYTES
 from tests.gate.rig import COMPLETIONS, ONE_BUCKET, finish
@@ -76,12 +76,12 @@ def test_nesting_is_capped(gate, depth, status):
 
 
 def test_a_body_declared_too_large_is_refused_before_it_is_sent(gate):
-    reply = gate.ask(b"", headers=[("Content-Length", MAX_BYTES + 1)])
+    reply = gate.ask(b"", headers=[("Content-Length", BODY_BYTES + 1)])
     assert (reply.status, reply.error["message"]) == (413, "the body is larger than 64 MiB")
 
 
 def test_a_chunked_body_is_refused_at_the_cap_before_it_ends(gate):
-    unfinished = b"%x\r\n%s\r\n" % (MAX_BYTES + 1, b" " * (MAX_BYTES + 1))
+    unfinished = b"%x\r\n%s\r\n" % (BODY_BYTES + 1, b" " * (BODY_BYTES + 1))
     assert gate.ask(unfinished, headers=[("Transfer-Encoding", "chunked")]).status == 413
 
 

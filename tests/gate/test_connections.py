@@ -10,8 +10,9 @@ import socket
 import pytest
 
 from kvseal.core.errors import ConfigError
+from kvseal.gate.limits import ADMIN_CONNECTIONS, ASSURED_REQUESTS, LARGE_HEADS
 from kvseal.gate.ports.listener import listening
-from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, ASSURED_REQUESTS, MAX_LARGE_HEADS, Pool
+from kvseal.gate.ports.pool import Pool
 from tests.gate.rig import ACME, POSTED, WHOLE, ZEPHYR, finish, started
 from tests.gate.streaming import after
 from tests.gate.test_resume import abandoned
@@ -25,7 +26,7 @@ FLOOD, CAPACITY = 1100, 416
 # Only the caps make room, since no connection ever runs out of time.
 LIMITED = {
     "under": ["prlimit", "--nofile=1024"],
-    "limits": {"ports.connection.MAX_HEAD_SECONDS": 3600, "body.MAX_PAUSE_SECONDS": 3600},
+    "limits": {"limits.HEAD_SECONDS": 3600, "limits.BODY_PAUSE_SECONDS": 3600},
 }
 NEW_KEY = "sk-newcomer-0123456789"
 
@@ -156,8 +157,8 @@ def test_tenants_that_fill_the_gate_together_leave_room_for_a_third(gate, held):
 def test_only_so_many_large_heads_may_be_unfinished(gate, held):
     small = held(gate.connect(POSTED))
     head = POSTED + b"X-Long: %s\r\n" % (b"x" * 16000)
-    flood = [held(gate.connect(head)) for _ in range(MAX_LARGE_HEADS + 20)]
-    eventually(lambda: sum(map(is_open, flood)) == MAX_LARGE_HEADS)
+    flood = [held(gate.connect(head)) for _ in range(LARGE_HEADS + 20)]
+    eventually(lambda: sum(map(is_open, flood)) == LARGE_HEADS)
     assert is_open(small)
     assert gate.ask(headers=[("X-Long", "x" * 16000)] * 4).status == 200
 
@@ -172,7 +173,7 @@ def test_streams_that_wait_for_their_clients_count_against_their_tenant():
 
 
 def test_a_replica_counts_what_is_forwarded_to_it_by_tenant(held):
-    small = {"ports.pool.USUAL_CONNECTIONS": 32}
+    small = {"limits.CONNECTIONS": 32}
     with (
         started("--max-tenant-requests", "8", limits=small) as holder,
         started(replica_of=holder) as other,

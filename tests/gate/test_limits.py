@@ -22,9 +22,9 @@ LONG = b"X-Long: %s\r\n" % (b"x" * 16000)
 @pytest.fixture(scope="module")
 def strict():
     limits = {
-        "tenants.MAX_TENANT_BODY_BYTES": 2 * MIB,
-        "tenants.MAX_BODY_BYTES": 2 * MIB,
-        "tenants.ASSURED_BODY_BYTES": MIB,
+        "limits.TENANT_BODIES_BYTES": 2 * MIB,
+        "limits.ALL_BODIES_BYTES": 2 * MIB,
+        "limits.ASSURED_BODIES_BYTES": MIB,
     }
     with started("--max-tenant-requests", "2", limits=limits) as rig:
         yield rig
@@ -32,9 +32,7 @@ def strict():
 
 @pytest.fixture(scope="module")
 def impatient():
-    with started(
-        limits={"ports.connection.MAX_UNREAD_SECONDS": 1, "body.MAX_PAUSE_SECONDS": 0.5}
-    ) as rig:
+    with started(limits={"limits.UNREAD_SECONDS": 1, "limits.BODY_PAUSE_SECONDS": 0.5}) as rig:
         yield rig
 
 

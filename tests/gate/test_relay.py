@@ -6,8 +6,8 @@ import time
 import openai
 import pytest
 
+from kvseal.gate.limits import ERROR_BYTES
 from kvseal.gate.redaction import EventRedactor, Redactor
-from kvseal.gate.relay import MAX_ERROR_BYTES
 from tests.gate.rig import ACME, CHAT, COMPLETIONS, HELLO, started
 from tests.gate.stand_in import ANSWER
 from tests.support.processes import eventually
@@ -130,7 +130,7 @@ def test_a_connection_that_the_engine_may_be_closing_is_not_used():
 
 @pytest.mark.parametrize("excess", [0, 1])
 def test_an_error_too_large_to_search_keeps_only_its_status(gate, excess):
-    error = b"{}".ljust(MAX_ERROR_BYTES + excess)
+    error = b"{}".ljust(ERROR_BYTES + excess)
     gate.engine.answer = lambda exchange: exchange.reply(404, error)
     assert (gate.ask().body == error) == (not excess)
     assert outcome(gate) == (404, "error_too_large" if excess else "relayed")

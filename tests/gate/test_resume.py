@@ -58,9 +58,9 @@ GONE, ANOTHERS = (410, "stream_gone"), (403, "binder_of_another")
 @pytest.fixture(scope="module")
 def resuming():
     limits = {
-        "resume.streams.MAX_STREAM_BYTES": 64 * KIB,
-        "resume.streams.MAX_TENANT_BYTES": 128 * KIB,
-        "resume.streams.MAX_BYTES": 160 * KIB,
+        "limits.STREAM_BYTES": 64 * KIB,
+        "limits.TENANT_STREAMS_BYTES": 128 * KIB,
+        "limits.ALL_STREAMS_BYTES": 160 * KIB,
     }
     with started(limits=limits) as rig:
         yield rig

@@ -10,9 +10,9 @@ import pytest
 from kvseal import Keyring
 from kvseal.core.policy import Policy
 from kvseal.gate.redaction import EventRedactor
-from kvseal.gate.salting import Era
-from kvseal.gate.stored.shelf import Record, Shelf
-from kvseal.gate.stored.tap import Tap
+from kvseal.gate.salting import Generation
+from kvseal.gate.stored.recorder import ResponseRecorder
+from kvseal.gate.stored.store import Record, ResponseStore
 from tests.gate.rig import ACME, RESPONSES, ZEPHYR, started
 from tests.gate.streaming import RESUMABLE
 from tests.gate.test_resume import ENDINGS
@@ -64,9 +64,9 @@ def inputs(gate, response):
 @pytest.fixture(scope="module")
 def storing():
     limits = {
-        "stored.shelf.MAX_RECORD_BYTES": 64 * KIB,
-        "stored.shelf.MAX_TENANT_BYTES": 128 * KIB,
-        "stored.shelf.MAX_BYTES": 160 * KIB,
+        "limits.CONVERSATION_BYTES": 64 * KIB,
+        "limits.TENANT_STORED_BYTES": 128 * KIB,
+        "limits.ALL_STORED_BYTES": 160 * KIB,
     }
     with started(limits=limits) as rig:
         yield rig
@@ -74,7 +74,7 @@ def storing():
 
 @pytest.fixture
 def gate(storing):
-    """With a small shelf, which is empty at the start of each test."""
+    """With a small store, which is empty at the start of each test."""
     storing.set_policy(enabled=False)
     storing.status()
     storing.set_policy()
@@ -165,13 +165,15 @@ def test_a_response_that_began_before_a_purge_is_not_stored_after_it(gate):
 )
 def test_a_response_lasts_the_ttl_unused_and_two_epochs_however_it_is_used(uses, kept):
     ring, policy, now = Keyring.generate(), Policy(ttl=10, epoch=15), 0
-    shelf = Shelf(SimpleNamespace(ring=lambda: ring, policy=lambda: policy), clock=lambda: now)
+    store = ResponseStore(
+        SimpleNamespace(ring=lambda: ring, policy=lambda: policy), clock=lambda: now
+    )
     record = Record(0, "", b"", b"")
-    shelf.put("id", record, "owner", Era.present("acme", ring, policy))
+    store.put("id", record, "owner", Generation.present("acme", ring, policy))
     found = []
     for moment in uses:
         now = moment
-        found.append(shelf.get("id", "owner") is record)
+        found.append(store.get("id", "owner") is record)
     assert found == [True] * (len(uses) - 1) + [kept]
 
 
@@ -195,7 +197,7 @@ def test_room_is_made_from_the_longest_unused_of_the_largest_tenant(gate):
 @pytest.fixture(scope="module")
 def tight():
     """Two replicas, on which a tenant may have one large conversation in flight but not two."""
-    limits = {"tenants.MAX_TENANT_BODY_BYTES": 6 * MIB}
+    limits = {"limits.TENANT_BODIES_BYTES": 6 * MIB}
     with started(limits=limits) as holder, started(limits=limits, replica_of=holder) as other:
         yield holder, other
 
@@ -240,7 +242,7 @@ def test_a_finished_stream_lets_go_of_its_conversation():
         kept.append(response)
 
     kept, alive = [], weakref.ref(keep)
-    tap = Tap(EventRedactor("0123", usage_added=False), keep, events=True)
+    tap = ResponseRecorder(EventRedactor("0123", usage_added=False), keep, events=True)
     del keep
     tap.feed(b'event: response.completed\ndata: {"response": 1}\n\n')
     assert (kept, alive()) == ([1], None)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Access:
-    """Filled in as a request goes along. Until it is answered, it stands as one that was left."""
+    """A request's line, filled in by its stages. Until it is answered, it reads as aborted."""
 
     request_id: str = field(default_factory=lambda: secrets.token_hex(16))
     route: str = "other"

@@ -16,7 +16,7 @@ FORM = 'a JSON object of adapters and their tenants, such as {"legal": ["acme"],
 
 @dataclass(frozen=True)
 class AdapterTenants:
-    """An adapter that is not named here is nobody's."""
+    """Each adapter's tenants. An adapter that is not named here is nobody's."""
 
     by_adapter: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
     digest: str | None = None
@@ -40,7 +40,7 @@ class AdapterTenants:
         return not self.by_adapter.get(adapter, frozenset()).isdisjoint((tenant, EVERYONE))
 
     def require(self, tenant: str, asked: Iterable[str]) -> None:
-        """The gate answers for every unknown name, so no reply or delay sets an adapter apart."""
+        """Refuse another's adapter just as an unknown name, so that no reply or delay shows it."""
         if not all(self.allows(tenant, name) for name in asked):
             message = "this model does not exist; GET /v1/models lists those that do"
             raise Refusal(404, "model_not_found", message, param="model")

@@ -12,7 +12,7 @@ from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
 from kvseal.gate import metrics
 from kvseal.gate.identity.key_file import digest_of
-from kvseal.gate.pipeline import Pipeline
+from kvseal.gate.parts import Gate
 from kvseal.gate.ports.pool import Group, Pool
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,7 +21,7 @@ FORBIDDEN = "this needs the gate's KVSEAL_ADMIN_TOKEN, as a bearer token or as ?
 
 @dataclass(frozen=True)
 class Admin:
-    pipeline: Pipeline
+    gate: Gate
     connections: Pool
     host: str
     token: str | None = field(repr=False)
@@ -35,7 +35,7 @@ class Admin:
             case "/readyz":
                 return await self._ready(tell_why=self._is_admin(request))
             case "/drained":
-                await self.pipeline.drain.finished.wait()
+                await self.gate.drain.finished.wait()
                 return _text(200, "drained")
             case "/status":
                 return await self._for_admin(request, self._status)
@@ -55,7 +55,10 @@ class Admin:
             return _text(503, str(error))
 
     def _is_admin(self, request: web.BaseRequest) -> bool:
-        """It goes by where the port listens, not by who calls: a mesh's proxy calls on loopback."""
+        """Whether it has the token or, with none set, the port listens only on loopback.
+
+        Who calls does not count, since a mesh's proxy calls on loopback.
+        """
         if self.token is None:
             return _is_loopback(self.host)
         bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -63,33 +66,33 @@ class Admin:
         return given.isascii() and hmac.compare_digest(digest_of(given), digest_of(self.token))
 
     async def _ready(self, *, tell_why: bool) -> web.Response:
-        pipeline = self.pipeline
-        await pipeline.engine.probe_briefly()
+        gate = self.gate
+        await gate.engine.probe_briefly()
         try:
-            if pipeline.drain.begun:
+            if gate.drain.begun:
                 raise KvsealError("the gate is draining")
-            pipeline.require_files()
-            pipeline.engine.require_healthy()
+            gate.require_files()
+            gate.engine.require_healthy()
         except KvsealError as error:
             return _text(503, str(error) if tell_why else "not ready")
         return _text(200, "ready")
 
     async def _status(self) -> web.Response:
-        pipeline, tenants = self.pipeline, self.pipeline.tenants
+        gate, tenants = self.gate, self.gate.tenants
         # The engine is asked first, so that the rest is no older than its answer.
-        engine = await pipeline.engine.status()
+        engine = await gate.engine.status()
         # This drops the stale buffers that nobody reads. The others are counted.
-        await pipeline.sweep()
-        ring, policy = pipeline.pod.ring(), pipeline.pod.policy()
-        stale = tenants.stale(ring, policy) + pipeline.resumption.streams.stale
+        await gate.sweep()
+        ring, policy = gate.pod.ring(), gate.pod.policy()
+        stale = tenants.stale(ring, policy) + gate.resumption.streams.stale
         seen = filter(tenants.has_seen, policy.tenants)
         return web.json_response(
             {
-                "revision": pipeline.pod.provenance.revision,
+                "revision": gate.pod.provenance.revision,
                 "currentKey": ring.current.id,
                 "keys": list(ring.keys),
                 "policy": policy.digest,
-                "adapters": pipeline.adapters().digest,
+                "adapters": gate.adapters().digest,
                 "engine": engine,
                 "fault": engine.get("fault") if engine else None,
                 "staleRequests": stale.total(),
@@ -100,7 +103,7 @@ class Admin:
         )
 
     async def _metrics(self) -> web.Response:
-        text = generate_latest(metrics.REGISTRY) + await self.pipeline.engine.scrape()
+        text = generate_latest(metrics.REGISTRY) + await self.gate.engine.scrape()
         return web.Response(body=text, headers={"Content-Type": PROMETHEUS_TEXT})
 
 

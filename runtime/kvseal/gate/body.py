@@ -4,17 +4,14 @@ import asyncio
 
 from aiohttp import HttpVersion11, web
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import Refusal
 from kvseal.gate.screening.document import malformed, too_large
-from kvseal.gate.tenants import Hold
-
-MAX_BYTES = 64 * 2**20
-MAX_PAUSE_SECONDS = 30
-LEAST_BYTES_A_SECOND = 8 * 2**10
+from kvseal.gate.tenants import Reserve
 
 
-async def read(request: web.BaseRequest, hold: Hold) -> bytearray:
-    """`hold` is told of each piece's size, and may refuse it."""
+async def read(request: web.BaseRequest, reserve: Reserve) -> bytearray:
+    """The whole body. `reserve` is told of each piece's size, and may refuse it."""
     _require_plain_json(request)
     _require_size(request.content_length or 0)
     if request.version >= HttpVersion11 and "100-continue" in _lowered(request, "Expect"):
@@ -23,10 +20,10 @@ async def read(request: web.BaseRequest, hold: Hold) -> bytearray:
     clock = asyncio.get_running_loop().time
     started = clock()
     while not request.content.at_eof():
-        due = min(clock(), started + len(data) / LEAST_BYTES_A_SECOND) + MAX_PAUSE_SECONDS
-        chunk = await _next_chunk(request, due)
+        at_least_rate = started + len(data) / limits.LEAST_BODY_BYTES_A_SECOND
+        chunk = await _next_chunk(request, min(clock(), at_least_rate) + limits.BODY_PAUSE_SECONDS)
         _require_size(len(data) + len(chunk))
-        hold(len(chunk))
+        reserve(len(chunk))
         data += chunk
     return data
 
@@ -42,8 +39,8 @@ async def _next_chunk(request: web.BaseRequest, due: float) -> bytes:
     except TimeoutError:
         # aiohttp's C parser also goes silent at a damaged chunk in the middle of a body.
         problem = (
-            f"the body paused for {MAX_PAUSE_SECONDS} seconds, "
-            f"or came slower than {LEAST_BYTES_A_SECOND >> 10} KiB a second"
+            f"the body paused for {limits.BODY_PAUSE_SECONDS} seconds, "
+            f"or came slower than {limits.LEAST_BODY_BYTES_A_SECOND >> 10} KiB a second"
         )
         raise Refusal(408, "body_stalled", problem) from None
 
@@ -64,8 +61,8 @@ def _lowered(request: web.BaseRequest, header: str) -> set[str]:
 
 
 def _require_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise too_large(f"is larger than {MAX_BYTES >> 20} MiB")
+    if size > limits.BODY_BYTES:
+        raise too_large(f"is larger than {limits.BODY_BYTES >> 20} MiB")
 
 
 def _unsupported(remedy: str) -> Refusal:

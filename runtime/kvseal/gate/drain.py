@@ -30,7 +30,7 @@ class Drain:
 
     @contextlib.contextmanager
     def awaiting(self) -> Iterator[None]:
-        """A drain waits for this block, and at its deadline cancels the task that runs it."""
+        """Have a drain wait for this block, and at its deadline cancel the task that runs it."""
         task = asyncio.current_task()
         self._work.add(task)
         self._idle.clear()

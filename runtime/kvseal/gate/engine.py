@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _Reply(aiohttp.ClientResponse):
-    """After an error, vLLM may hang up unannounced. That must not fail another tenant's request."""
+    """A reply whose connection is not used again after an error: vLLM may hang up unannounced."""
 
     async def start(self, connection: Connection) -> Self:
         protocol = connection.protocol
@@ -61,7 +61,7 @@ class Engine:
         await asyncio.shield(self._one_probe())
 
     async def probe_briefly(self) -> None:
-        """So that a dead engine fails the very next readiness probe, and a slow one does not."""
+        """Wait a moment for a probe: a dead engine is seen at once, and a slow one passes."""
         await asyncio.wait([self._one_probe()], timeout=BRIEF_SECONDS)
 
     def require_healthy(self) -> None:
@@ -72,7 +72,7 @@ class Engine:
         return await self._get("/metrics", METRICS_TIMEOUT) or b""
 
     async def status(self) -> dict[str, object] | None:
-        """An engine that is not healthy is asked too, since its status says why."""
+        """The engine's own status. One that is not healthy is asked too, since it says why."""
         try:
             status = json.loads(await self._get("/kvseal/status", STATUS_TIMEOUT) or "null")
         except ValueError:
@@ -82,7 +82,7 @@ class Engine:
     async def send(
         self, method: str, path: str, body: bytes, request_id: str
     ) -> aiohttp.ClientResponse:
-        """No header of the client's goes along: engines take ids, ranks and priorities there."""
+        """Send a request with none of the client's headers, where engines take ids and ranks."""
         headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
         try:
             return await self._session.request(
@@ -98,7 +98,7 @@ class Engine:
             raise failed() from None
 
     def _one_probe(self) -> asyncio.Task[None]:
-        """Anyone can ask for readiness, so all who do share one probe."""
+        """The probe that is running, or a new one. Anyone can ask, so all who do share it."""
         if self._probing is None or self._probing.done():
             self._probing = asyncio.create_task(self._probe())
         return self._probing

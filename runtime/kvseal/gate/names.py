@@ -2,9 +2,10 @@
 
 import json
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import invalid
 
-MAX_NAME = 1024
+MAX_NAME = limits.NAME_CHARACTERS
 
 
 def narrowing_name(value: object, param: str) -> str | None:

@@ -1,228 +1,245 @@
-"""The way of one request through the gate."""
+"""The stages that a request passes, once each and in the order of this file.
+
+The first to return a reply, or to raise a Refusal, ends it. The lists are at the bottom.
+"""
 
 import contextlib
-import functools
-import logging
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+import time
 
 from aiohttp import web
 
 from kvseal.core.binder import Binder
 from kvseal.core.boundary import tenant_label
-from kvseal.core.errors import ConfigError
-from kvseal.core.pod import Pod
-from kvseal.gate import body, metrics
-from kvseal.gate.access import Access
-from kvseal.gate.adapters import AdapterTenants
-from kvseal.gate.dispatch import Dispatch
-from kvseal.gate.drain import Drain
-from kvseal.gate.engine import Engine
-from kvseal.gate.identity import Authenticator
-from kvseal.gate.ports.pool import Group, Pool
+from kvseal.gate import body
+from kvseal.gate.exchange import NO_BODY, Exchange
+from kvseal.gate.handler import Stage
+from kvseal.gate.parts import Gate
+from kvseal.gate.ports.pool import Group
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
-from kvseal.gate.refusal import Refusal, blocked, unauthenticated, unavailable
+from kvseal.gate.refusal import blocked, unauthenticated, unavailable
 from kvseal.gate.relay import EVENTS, in_pieces, relay, whole
-from kvseal.gate.replicas import LAST_EVENT, TENANT, Replicas
+from kvseal.gate.replicas import LAST_EVENT, TENANT
 from kvseal.gate.resume import resumption
-from kvseal.gate.resume.resumption import Resumption
-from kvseal.gate.revocation import Revocation
-from kvseal.gate.salting import Caller
-from kvseal.gate.screening.routes import MODELS, RESPONSES, STORED, Route, Routes
-from kvseal.gate.screening.screened import Screened
-from kvseal.gate.screening.workers import Workers
-from kvseal.gate.stored.responses import Responses
-from kvseal.gate.stored.tap import Tap
-from kvseal.gate.tenants import Tenants
+from kvseal.gate.salting import Caller, Generation, SignedSalt, salt_of
+from kvseal.gate.screening.routes import MODELS, RESPONSES
+from kvseal.gate.stored.recorder import ResponseRecorder
 
-Serve = Callable[[web.BaseRequest, str | None, Access], Awaitable[web.StreamResponse]]
-
-log = logging.getLogger(__name__)
+Reply = web.StreamResponse
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pipeline:
-    pod: Pod
-    authenticator: Authenticator
-    revocation: Revocation
-    adapters: Callable[[], AdapterTenants]
-    engine: Engine
-    routes: Routes
-    dispatch: Dispatch
-    workers: Workers
-    tenants: Tenants
-    replicas: Replicas
-    resumption: Resumption
-    responses: Responses
-    connections: Pool
-    drain: Drain
-
-    def require_files(self) -> None:
-        self.pod.ring()
-        self.pod.policy()
-        self.adapters()
-        self.authenticator.check()
-
-    async def sweep(self) -> None:
-        """Drop what has expired, and what the policy or the keyring no longer allows."""
-        await self.revocation.sweep()
-        await self.resumption.streams.sweep()
-        await self.responses.shelf.sweep()
-
-    async def handle_client(self, request: web.BaseRequest) -> web.StreamResponse:
-        return await self._handle(request, self._serve_client)
-
-    async def handle_replica(self, request: web.BaseRequest) -> web.StreamResponse:
-        response = await self._handle(request, self._serve_replica)
-        # Each request has its own handshake, so none gets by on a keyring that has been replaced.
-        response.force_close()
-        return response
-
-    async def _handle(self, request: web.BaseRequest, serve: Serve) -> web.StreamResponse:
-        access, path = Access(), request.rel_url.raw_path
-        if (stored := self.routes.stored_id(path)) or path in self.routes.served:
-            access.route = STORED if stored else path
-        try:
-            with self.drain.awaiting(), metrics.IN_FLIGHT.track_inprogress():
-                response = await serve(request, stored, access)
-        except Refusal as refusal:
-            response = _refuse(refusal, request, access)
-        except ConfigError:
-            # The cause names paths in the pod, so it goes to the log and the admin port instead.
-            fault = unavailable("files_unavailable", "the gate's files do not load")
-            response = _refuse(fault, request, access)
-        except Exception:
-            log.exception("request %s met a fault in the gate", access.request_id)
-            response = _refuse(Refusal(500, "gate_failed", "the gate met a fault"), request, access)
-        finally:
-            access.record()
-        # Only a client that is let in may keep its connection.
-        if self.drain.begun or access.tenant_label is None or access.status in (401, 403):
-            response.force_close()
-        return response
-
-    async def _serve_replica(
-        self, request: web.BaseRequest, stored: str | None, access: Access
-    ) -> web.StreamResponse:
-        access.reply_headers["Connection"] = "close"
-        with self.connections.serving(request, Group("replicas", request.headers.get(TENANT, ""))):
-            if stored:
-                return await self.responses.for_replica(stored, request, access)
-            return await self.resumption.for_replica(request, access)
-
-    async def _serve_client(
-        self, request: web.BaseRequest, stored: str | None, access: Access
-    ) -> web.StreamResponse:
-        if stored or LAST_EVENT not in request.headers:
-            self.drain.require_admitting()
-        caller = await self._identify(request, access)
-        tenant = caller.identity.tenant
-        with self.connections.serving(request, Group("tenant", tenant)):
-            async with self.revocation.watching(caller.identity):
-                if stored:
-                    return await self._fetch(request, stored, caller, access)
-                route = self.routes.find(request.method, request.rel_url.raw_path)
-                if LAST_EVENT in request.headers:
-                    return await self._resume(request, caller, access)
-                with contextlib.ExitStack() as held:
-                    held.enter_context(self.tenants.admit(tenant))
-                    return await self._begin(request, route, caller, access, held)
-
-    async def _identify(self, request: web.BaseRequest, access: Access) -> Caller:
-        self.authenticator.check()
-        identity = await self.authenticator.authenticate(request)
-        access.tenant_label = tenant_label(self.pod.ring(), identity.tenant)
-        self.tenants.note(identity.tenant)
-        if self.pod.policy().for_tenant(identity.tenant).blocked:
-            raise blocked()
-        return Caller.of(request, identity, self.pod.provenance)
-
-    async def _judge_again(
-        self, request: web.BaseRequest, access: Access, tenant: str, adapters: Sequence[str] = ()
-    ) -> Caller:
-        """A body can take minutes to come, so what let the request in may have lapsed."""
-        caller = await self._identify(request, access)
-        if caller.identity.tenant != tenant:
-            raise unauthenticated("the credential changed hands while the request was being sent")
-        if adapters and self.engine.may_have_adapters:
-            self.adapters().require(tenant, adapters)
-        return caller
-
-    async def _fetch(
-        self, request: web.BaseRequest, id_: str, caller: Caller, access: Access
-    ) -> web.StreamResponse:
-        tenant = caller.identity.tenant
-        with self.tenants.admit(tenant), self.tenants.holding_body(tenant) as hold:
-            return await self.responses.for_client(id_, caller, hold, request, access)
-
-    async def _resume(
-        self, request: web.BaseRequest, caller: Caller, access: Access
-    ) -> web.StreamResponse:
-        """It takes no second place among the tenant's requests: a stream has only one reader."""
-        binder = self.resumption.binder_of(request, access, caller.boundary)
-        # We have no use for the body, but a client reads nothing until it has sent it.
-        if request.can_read_body:
-            with self.tenants.holding_body(caller.identity.tenant) as hold:
-                await body.read(request, hold)
-            await self._judge_again(request, access, caller.identity.tenant)
-        return await self.resumption.for_client(binder, request, access)
-
-    async def _begin(
-        self,
-        request: web.BaseRequest,
-        route: Route,
-        caller: Caller,
-        access: Access,
-        held: contextlib.ExitStack,
-    ) -> web.StreamResponse:
-        self.engine.require_healthy()
-        tenant, resumable = caller.identity.tenant, resumption.is_asked_for(request)
-        with contextlib.ExitStack() as holding:
-            hold = holding.enter_context(self.tenants.holding_body(tenant))
-            screened, keep = Screened(), None
-            if route.method == "POST":
-                screened = await self.workers.screen(route, await body.read(request, hold), tenant)
-            if route.path == RESPONSES:
-                screened, keep = await self.responses.begin(screened, caller, hold)
-            adapters = screened.adapters(self.pod.provenance.model)
-            judge = functools.partial(self._judge_again, request, access, tenant, adapters)
-            sent = await self.dispatch.send(route, judge, screened, access, held)
-            usage_added = screened.usage_added
-            del screened  # a stream may last for minutes
-            if keep:  # it has the conversation until the response is whole
-                held.push(holding.pop_all())
-
-        if route.path == MODELS and sent.reply.status == 200:
-            own = self.adapters().listing(
-                tenant, self.pod.provenance.model, await whole(sent.reply)
-            )
-            return await in_pieces(request, "application/json", access, own)
-        events = sent.reply.status == 200 and sent.reply.content_type == EVENTS
-        redactor: Filter = Redactor(sent.salt)
-        if events:
-            redactor = EventRedactor(sent.salt, usage_added=usage_added)
-        if keep:
-            redactor = Tap(redactor, keep, events=events)
-        if not (events and resumable and sent.era.may_keep(self.pod)):
-            return await relay(request, sent.reply, redactor, access)
-        streams = self.resumption.streams
-        binder = Binder.of(sent.caller.boundary, sent.ring, self.replicas.new_id(sent.ring))
-        # Its connection to the engine stays open while its client is away.
-        held.enter_context(self.connections.counting(Group("tenant", tenant)))
-        stream = streams.start(binder, route.path, sent, redactor, held.pop_all())
-        return await streams.send(stream, request, access)
+async def refuse_if_draining(gate: Gate, exchange: Exchange) -> None:
+    """A stopping gate takes no new work. It still lets a client come back for its stream."""
+    if not _is_resume(exchange):
+        gate.drain.require_admitting()
 
 
-def _refuse(refusal: Refusal, request: web.BaseRequest, access: Access) -> web.Response:
-    access.outcome = refusal.code
-    if not access.answered:
-        access.status = refusal.status
-    elif request.transport:
-        # Too late for a status. With no last chunk, half a reply cannot pass for a whole one.
-        request.transport.abort()
-    anthropic = access.route.startswith("/v1/messages") or "Anthropic-Version" in request.headers
-    return web.json_response(
-        refusal.for_anthropic() if anthropic else refusal.for_openai(),
-        status=refusal.status,
-        headers={**(refusal.headers or {}), **access.reply_headers},
+async def identify(gate: Gate, exchange: Exchange) -> None:
+    """Find the caller. From here on its connection is kept, and a revoked key ends the request."""
+    exchange.caller = await _caller(gate, exchange)
+    serving = gate.connections.serving(exchange.request, Group("tenant", exchange.tenant))
+    exchange.while_connected.enter_context(serving)
+    watching = gate.revocation.watching(exchange.caller.identity)
+    await exchange.while_connected.enter_async_context(watching)
+
+
+async def find_route(gate: Gate, exchange: Exchange) -> None:
+    if not exchange.stored_id:
+        exchange.route = gate.routes.find(exchange.request.method, exchange.path)
+
+
+async def resume_stream(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Go on with a stream that was cut off. It already has a place among its tenant's requests."""
+    if not _is_resume(exchange):
+        return None
+    request, access = exchange.request, exchange.access
+    binder = gate.resumption.binder_of(request, access, exchange.caller.boundary)
+    # We have no use for the body, but a client reads nothing until it has sent it.
+    if request.can_read_body:
+        with gate.tenants.holding_body(exchange.tenant) as reserve:
+            await body.read(request, reserve)
+        await _identify_again(gate, exchange)
+    return await gate.resumption.for_client(binder, request, access)
+
+
+async def admit(gate: Gate, exchange: Exchange) -> None:
+    """Count the request, and then its body, against its tenant's limits."""
+    exchange.while_in_flight.enter_context(gate.tenants.admit(exchange.tenant))
+    holding = gate.tenants.holding_body(exchange.tenant)
+    exchange.reserve = exchange.while_body_held.enter_context(holding)
+
+
+async def answer_stored(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Fetch or delete a stored response, which needs no engine."""
+    if not exchange.stored_id:
+        return None
+    return await gate.responses.for_client(
+        exchange.stored_id, exchange.caller, exchange.reserve, exchange.request, exchange.access
     )
+
+
+async def require_engine(gate: Gate, _: Exchange) -> None:
+    gate.engine.require_healthy()
+
+
+async def screen(gate: Gate, exchange: Exchange) -> None:
+    """Receive the body, and keep of it what the engine may see."""
+    exchange.resumable = resumption.is_asked_for(exchange.request)
+    if exchange.route.method == "POST":
+        data = await body.read(exchange.request, exchange.reserve)
+        exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
+
+
+async def continue_conversation(gate: Gate, exchange: Exchange) -> None:
+    """Put the stored conversation before the input of a request for a response."""
+    if exchange.route.path == RESPONSES:
+        exchange.screened, exchange.keep = await gate.responses.begin(
+            exchange.screened, exchange.caller, exchange.reserve
+        )
+
+
+async def make_salt(gate: Gate, exchange: Exchange) -> None:
+    """Sign the salt, for the caller and under the keyring and the policy of this moment.
+
+    A slow upload must not carry a key past its revocation, or an old generation past a purge. So
+    the caller is checked again, and nothing is awaited from there to the signing.
+    """
+    await _identify_again(gate, exchange)
+    tenant, screened, access = exchange.tenant, exchange.screened, exchange.access
+    if gate.engine.may_have_adapters and (asked := screened.adapters(gate.pod.provenance.model)):
+        gate.adapters().require(tenant, asked)
+    ring, policy = gate.pod.ring(), gate.pod.policy()
+    boundary = exchange.caller.scoped(policy.for_tenant(tenant), screened.narrowing)
+    salt = salt_of(boundary, screened.opening, ring, policy, time.time())
+    access.tenant_label, access.boundary_digest = salt.tenant_label, salt.boundary_digest
+    generation = Generation(tenant, ring.identity, salt.generation)
+    exchange.salt = SignedSalt(salt.sign(ring, boundary.revision), ring, generation)
+
+
+async def send(gate: Gate, exchange: Exchange) -> None:
+    """Send the salted body to the engine, and wait for the head of its reply."""
+    accepted = await _send_once(gate, exchange)
+    # An emergency rotation can fall between our signing and the engine's checking.
+    if not accepted and gate.pod.ring().identity != exchange.salt.ring.identity:
+        await make_salt(gate, exchange)
+        accepted = await _send_once(gate, exchange)
+    if not accepted:
+        raise unavailable("salt_refused", "the engine and the gate hold different keys")
+
+
+async def release_body(_: Gate, exchange: Exchange) -> None:
+    """Let the body's memory go, since a stream may last for minutes."""
+    exchange.usage_added = exchange.screened.usage_added
+    exchange.screened = NO_BODY
+    if exchange.keep:  # it has the conversation until the response is whole
+        exchange.while_in_flight.push(exchange.while_body_held.pop_all())
+    exchange.while_body_held.close()
+
+
+async def list_models(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Answer with the models that this tenant may see."""
+    if exchange.route.path != MODELS or exchange.reply.status != 200:
+        return None
+    everyones = await whole(exchange.reply)
+    own = gate.adapters().listing(exchange.tenant, gate.pod.provenance.model, everyones)
+    return await in_pieces(exchange.request, "application/json", exchange.access, own)
+
+
+async def stream_resumably(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Hand the reply to a stream that outlives this connection, if the client asked for one."""
+    salt, caller, streams = exchange.salt, exchange.caller, gate.resumption.streams
+    if not (exchange.resumable and _has_events(exchange) and salt.generation.may_keep(gate.pod)):
+        return None
+    binder = Binder.of(caller.boundary, salt.ring, gate.replicas.new_id(salt.ring))
+    # Its connection to the engine stays open while its client is away.
+    in_flight = exchange.while_in_flight
+    in_flight.enter_context(gate.connections.counting(Group("tenant", exchange.tenant)))
+    stream = streams.add(binder, exchange.route.path, salt.generation, _filter(exchange))
+    streams.fill(stream, exchange.reply, caller.identity, in_flight.pop_all())
+    return await streams.send(stream, exchange.request, exchange.access)
+
+
+async def relay_reply(_: Gate, exchange: Exchange) -> Reply:
+    return await relay(exchange.request, exchange.reply, _filter(exchange), exchange.access)
+
+
+async def answer_replica(gate: Gate, exchange: Exchange) -> Reply:
+    """Give another replica a stored response or a stream. It has checked the caller."""
+    request, access = exchange.request, exchange.access
+    # Each request has its own handshake, so none gets by on a keyring that has been replaced.
+    access.reply_headers["Connection"] = "close"
+    with gate.connections.serving(request, Group("replicas", request.headers.get(TENANT, ""))):
+        if exchange.stored_id:
+            return await gate.responses.for_replica(exchange.stored_id, request, access)
+        return await gate.resumption.for_replica(request, access)
+
+
+FOR_CLIENTS: tuple[Stage, ...] = (
+    refuse_if_draining,
+    identify,
+    find_route,
+    resume_stream,
+    admit,
+    answer_stored,
+    require_engine,
+    screen,
+    continue_conversation,
+    make_salt,
+    send,
+    release_body,
+    list_models,
+    stream_resumably,
+    relay_reply,
+)
+FOR_REPLICAS: tuple[Stage, ...] = (answer_replica,)
+
+
+def _is_resume(exchange: Exchange) -> bool:
+    return LAST_EVENT in exchange.request.headers and not exchange.stored_id
+
+
+async def _caller(gate: Gate, exchange: Exchange) -> Caller:
+    gate.authenticator.check()
+    identity = await gate.authenticator.authenticate(exchange.request)
+    exchange.access.tenant_label = tenant_label(gate.pod.ring(), identity.tenant)
+    gate.tenants.note(identity.tenant)
+    if gate.pod.policy().for_tenant(identity.tenant).blocked:
+        raise blocked()
+    return Caller.of(exchange.request, identity, gate.pod.provenance)
+
+
+async def _identify_again(gate: Gate, exchange: Exchange) -> None:
+    """Check the credential again: a body can take minutes to come, and it may have lapsed."""
+    caller = await _caller(gate, exchange)
+    if caller.identity.tenant != exchange.tenant:
+        raise unauthenticated("the credential changed hands while the request was being sent")
+    exchange.caller = caller
+
+
+async def _send_once(gate: Gate, exchange: Exchange) -> bool:
+    """Returns whether the engine took the salt."""
+    route, salt = exchange.route, exchange.salt
+    with contextlib.ExitStack() as attempt:
+        attempt.enter_context(gate.tenants.during(salt.generation))
+        exchange.reply = await gate.engine.send(
+            route.method,
+            route.path,
+            exchange.screened.salted(salt.text),
+            exchange.access.request_id,
+        )
+        # Closing an unfinished reply's connection aborts its request.
+        attempt.callback(exchange.reply.close)
+        if exchange.reply.headers.get("X-Kvseal-Salt") == "refused":
+            return False
+        exchange.while_in_flight.push(attempt.pop_all())
+    return True
+
+
+def _has_events(exchange: Exchange) -> bool:
+    return exchange.reply.status == 200 and exchange.reply.content_type == EVENTS
+
+
+def _filter(exchange: Exchange) -> Filter:
+    """What the reply passes through: redaction, and then the recorder of a stored response."""
+    salt, events = exchange.salt.text, _has_events(exchange)
+    redactor = EventRedactor(salt, usage_added=exchange.usage_added) if events else Redactor(salt)
+    return ResponseRecorder(redactor, exchange.keep, events=events) if exchange.keep else redactor

@@ -18,7 +18,7 @@ USAGE_EVENT = re.compile(rb'(?m)^data: \{[^\n]*"choices":\[\],"usage":\{[^\n]*\n
 
 
 def redact_error(body: bytes) -> bytes:
-    """An error may quote a request with its middle or its end cut out, so any long hex run goes.
+    """Remove every long run of hex digits from an error, which may quote a part of a salt.
 
     Removing just the pieces of the salt would let a client guess it, a digit at a time, by having
     its guesses quoted.
@@ -41,7 +41,7 @@ class Redactor:
     """Removes a whole salt from a body, wherever the chunks divide it."""
 
     def __init__(self, salt: str | None) -> None:
-        """There is no salt to remove from another replica's reply."""
+        """`salt` is None for another replica's reply, which has none left."""
         self.cached_tokens: int | None = None
         self._salt = salt.encode() if salt else MARK
         self._held = self._last = b""
@@ -84,7 +84,7 @@ class EventRedactor(Redactor):
         return redact_error(bytes(self._unfinished))
 
     def _whole(self, chunk: bytes) -> bytes:
-        """Only what is new is searched, since one event can run to many megabytes."""
+        """The events that this chunk completes. Only it is searched, as an event can be large."""
         searched = max(len(self._unfinished) - 1, 0)
         self._unfinished += chunk
         if (end := self._unfinished.rfind(EVENT_END, searched)) < 0:

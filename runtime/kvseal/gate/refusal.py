@@ -15,7 +15,11 @@ RETRY = {"Retry-After": "1"}
 
 
 class Refusal(KvsealError):
-    """The client gets the message. Logs and metrics get only the code, which is a constant."""
+    """A reply that says no.
+
+    The message and `param` may quote the request, so only the client gets them. Logs get `code`
+    and `field`, which must be names of ours or the engine's.
+    """
 
     def __init__(
         self,
@@ -24,12 +28,14 @@ class Refusal(KvsealError):
         message: str,
         *,
         param: str | None = None,
+        field: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.field = field
         self.headers = headers
 
     def for_openai(self) -> dict[str, object]:
@@ -57,7 +63,7 @@ def too_many(what: str) -> Refusal:
 
 
 def invalid(param: str, problem: str) -> Refusal:
-    return Refusal(400, "invalid_value", f"{param} {problem}", param=param)
+    return Refusal(400, "invalid_value", f"{param} {problem}", param=param, field=param)
 
 
 def wrong_method(allowed: str) -> Refusal:

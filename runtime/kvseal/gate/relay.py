@@ -7,13 +7,12 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
-from kvseal.gate import engine
+from kvseal.gate import engine, limits
 from kvseal.gate.access import Access
 from kvseal.gate.redaction import Filter, redact_error
 from kvseal.gate.refusal import Refusal
 
 EVENTS = "text/event-stream"
-MAX_ERROR_BYTES = 64 * 2**10
 PIECE_BYTES = 64 * 2**10
 
 
@@ -52,15 +51,15 @@ async def whole(reply: aiohttp.ClientResponse) -> bytes:
 
 
 async def _error_in(reply: aiohttp.ClientResponse) -> bytes:
-    """An error can quote a whole request, and searching that would hold up every stream."""
+    """The body of an error, unless it is too large to search: one can quote a whole request."""
     try:
-        await reply.content.readexactly(MAX_ERROR_BYTES + 1)
+        await reply.content.readexactly(limits.ERROR_BYTES + 1)
     except asyncio.IncompleteReadError as short:
         return short.partial
     except aiohttp.ClientError:
         raise engine.failed() from None
-    problem = f"the engine refused this request, in an error of over {MAX_ERROR_BYTES >> 10} KiB"
-    raise Refusal(reply.status, "error_too_large", problem)
+    problem = f"in an error of over {limits.ERROR_BYTES >> 10} KiB"
+    raise Refusal(reply.status, "error_too_large", f"the engine refused this request, {problem}")
 
 
 async def in_pieces(

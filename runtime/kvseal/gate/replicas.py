@@ -42,7 +42,7 @@ class Replicas:
         await self._session.close()
 
     def new_id(self, ring: Keyring) -> str:
-        """It holds our address, sealed, so that any replica can find us and no client can."""
+        """An id that holds our address, sealed, so that any replica can find us and no client."""
         plain = secrets.token_bytes(RANDOM_BYTES) + self._own.encode()
         return AESSIV(ring.identity_key("holder")).encrypt(plain, None).hex()
 

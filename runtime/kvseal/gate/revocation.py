@@ -18,7 +18,7 @@ class Revocation:
 
     @contextlib.asynccontextmanager
     async def watching(self, identity: Identity) -> AsyncIterator[None]:
-        """Wherever the block is waiting when its identity is revoked, it raises a Refusal."""
+        """Raise a Refusal from this block, wherever it is waiting, if the identity is revoked."""
         scope, scopes = asyncio.timeout(None), self._running.setdefault(identity, {})
         scopes[scope] = None
         try:

@@ -56,12 +56,12 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Era:
-    """What a tenant's state was made under. A purge or a new identity key ends it."""
+class Generation:
+    """A tenant's generation under one identity key. A purge or a new identity key ends it."""
 
     tenant: str = field(repr=False)
     identity_key: bytes = field(repr=False)
-    generation: int
+    number: int
 
     @classmethod
     def present(cls, tenant: str, ring: Keyring, policy: Policy) -> Self:
@@ -69,7 +69,7 @@ class Era:
 
     def is_over(self, ring: Keyring, policy: Policy) -> bool:
         newest = policy.for_tenant(self.tenant).generation
-        return self.generation < newest or self.identity_key != ring.identity
+        return self.number < newest or self.identity_key != ring.identity
 
     def may_keep(self, pod: Pod) -> bool:
         """Whether what was made under it may stay in memory for a later request."""
@@ -79,6 +79,15 @@ class Era:
             return False
         own = policy.for_tenant(self.tenant)
         return own.cache and not own.blocked and not self.is_over(ring, policy)
+
+
+@dataclass(frozen=True, repr=False)
+class SignedSalt:
+    """A request's salt as the engine gets it, and what it was made under."""
+
+    text: str
+    ring: Keyring
+    generation: Generation
 
 
 def salt_of(boundary: Boundary, opening: str, ring: Keyring, policy: Policy, now: float) -> Salt:

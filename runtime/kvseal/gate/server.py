@@ -12,16 +12,16 @@ from pathlib import Path
 from kvseal.core.errors import ConfigError
 from kvseal.core.mounted import Mounted
 from kvseal.core.pod import Pod
-from kvseal.gate import metrics
+from kvseal.gate import limits, metrics, pipeline
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.admin import Admin
-from kvseal.gate.dispatch import Dispatch
 from kvseal.gate.drain import Drain
 from kvseal.gate.engine import Engine
+from kvseal.gate.handler import Handler
 from kvseal.gate.identity import Authenticator
-from kvseal.gate.pipeline import Pipeline
+from kvseal.gate.parts import Gate
 from kvseal.gate.ports.listener import listening
-from kvseal.gate.ports.pool import ADMIN_CONNECTIONS, Pool, client_capacity
+from kvseal.gate.ports.pool import Pool, client_capacity
 from kvseal.gate.replica_tls import ReplicaTls
 from kvseal.gate.replicas import Replicas
 from kvseal.gate.resume.resumption import Resumption
@@ -30,8 +30,8 @@ from kvseal.gate.revocation import Revocation
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.workers import Workers
 from kvseal.gate.settings import Settings
-from kvseal.gate.stored.responses import Responses
-from kvseal.gate.stored.shelf import Shelf
+from kvseal.gate.stored.responses import StoredResponses
+from kvseal.gate.stored.store import ResponseStore
 from kvseal.gate.tenants import Tenants
 from kvseal.gate.tls import Tls
 
@@ -47,7 +47,7 @@ async def serve(
     when_healthy: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until SIGTERM, then drain."""
-    for name in ("aiohttp.server", "kvseal.gate.pipeline"):
+    for name in ("aiohttp.server", "kvseal.gate.handler"):
         logging.getLogger(name).addFilter(_without_exception_text)
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
@@ -57,16 +57,18 @@ async def serve(
     async with contextlib.AsyncExitStack() as stack:
         engine = Engine(settings.engine_socket, pod.provenance.model, when_healthy)
         stack.push_async_callback(engine.close)
-        pipeline = _assemble(settings, pod, authenticator, engine, replica_tls, stack)
+        gate = _assemble(settings, pod, authenticator, engine, replica_tls, stack)
         # The admin port has a pool apart, so that no flood of clients can fail a probe.
-        clients, admins = pipeline.connections, Pool(ADMIN_CONNECTIONS)
-        admin = Admin(pipeline, admins, settings.admin_host, settings.admin_token)
+        clients, admins = gate.connections, Pool(limits.ADMIN_CONNECTIONS)
+        admin = Admin(gate, admins, settings.admin_host, settings.admin_token)
         host, listen = settings.host, stack.enter_async_context
-        for_clients = tls.context if tls else None
-        await listen(listening(host, settings.port, pipeline.handle_client, clients, for_clients))
+        handle = Handler(gate, pipeline.FOR_CLIENTS).handle
+        await listen(listening(host, settings.port, handle, clients, tls.context if tls else None))
         if settings.pod_ip:
-            port, handle = settings.replica_port, pipeline.handle_replica
-            await listen(listening(host, port, handle, clients, replica_tls.server))
+            handle = Handler(gate, pipeline.FOR_REPLICAS).handle
+            await listen(
+                listening(host, settings.replica_port, handle, clients, replica_tls.server)
+            )
         await listen(listening(settings.admin_host, settings.admin_port, admin.handle, admins))
         log.info(
             "serving up to %d connections on port %d, with admin on port %d",
@@ -76,8 +78,8 @@ async def serve(
         gc.freeze()
         steps: list[Callable[[], Awaitable[None]]] = [
             engine.probe,
-            _file_watch(authenticator, pipeline),
-            pipeline.sweep,
+            _file_watch(authenticator, gate),
+            gate.sweep,
             clients.sweep,
             admins.sweep,
             *([tls.refresh] if tls else []),
@@ -86,10 +88,10 @@ async def serve(
         async with asyncio.TaskGroup() as group:
             watches = [group.create_task(_repeat(step)) for step in steps]
             await terminated.wait()
-            await pipeline.drain.run(
+            await gate.drain.run(
                 settings.drain_timeout,
                 clients.close_idle,
-                pipeline.resumption.streams.settle,
+                gate.resumption.streams.settle,
                 clients.flush,
             )
             for watch in watches:
@@ -103,7 +105,7 @@ def _assemble(
     engine: Engine,
     replica_tls: ReplicaTls,
     stack: contextlib.AsyncExitStack,
-) -> Pipeline:
+) -> Gate:
     workers = Workers(settings.engine, settings.media_hosts)
     replicas = Replicas(settings.pod_ip, settings.replica_port, replica_tls)
     for part in (workers, replicas):
@@ -113,19 +115,18 @@ def _assemble(
     drain, tenants = Drain(), Tenants(settings.max_tenant_requests)
     revocation = Revocation(pod, authenticator)
     streams = Streams(pod, drain, revocation, settings.resume_grace)
-    return Pipeline(
+    return Gate(
         pod=pod,
         authenticator=authenticator,
         revocation=revocation,
         adapters=_adapters(settings.adapter_tenants),
         engine=engine,
         routes=ROUTES[settings.engine],
-        dispatch=Dispatch(pod, engine, tenants),
         workers=workers,
         tenants=tenants,
         replicas=replicas,
         resumption=Resumption(pod, streams, replicas, drain),
-        responses=Responses(pod, Shelf(pod), replicas),
+        responses=StoredResponses(pod, ResponseStore(pod), replicas),
         connections=connections,
         drain=drain,
     )
@@ -141,14 +142,14 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(WATCH_SECONDS)
 
 
-def _file_watch(authenticator: Authenticator, pipeline: Pipeline) -> Callable[[], Awaitable[None]]:
+def _file_watch(authenticator: Authenticator, gate: Gate) -> Callable[[], Awaitable[None]]:
     logged = None
 
     async def step() -> None:
         nonlocal logged
         await authenticator.refresh()
         try:
-            pipeline.require_files()
+            gate.require_files()
             fault = None
         except ConfigError as error:
             fault = str(error)

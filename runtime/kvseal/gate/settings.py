@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvseal.gate import limits
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -18,6 +20,6 @@ class Settings:
     tls: Path | None = None
     adapter_tenants: Path | None = None
     media_hosts: frozenset[str] = frozenset()
-    max_tenant_requests: int = 2048
+    max_tenant_requests: int = limits.TENANT_REQUESTS
     resume_grace: float = 60
     drain_timeout: float = 300

@@ -7,19 +7,17 @@ from typing import TypeVar
 
 from kvseal.core.keyring import Keyring
 from kvseal.core.policy import Policy
+from kvseal.gate import limits
 from kvseal.gate.refusal import too_many, unavailable
-from kvseal.gate.salting import Era
+from kvseal.gate.salting import Generation
 
 MAX_SEEN = 100_000
-MAX_TENANT_BODY_BYTES = 256 * 2**20
-MAX_BODY_BYTES = 512 * 2**20
-# A tenant may hold this much even when others have filled the gate.
-ASSURED_BODY_BYTES = 8 * 2**20
 T = TypeVar("T")
-Hold = Callable[[int], None]
+# Counts so many more bytes of a body against its tenant, or raises a Refusal.
+Reserve = Callable[[int], None]
 
 
-class Usage:
+class ByteCounts:
     """Bytes in memory, for each tenant and in all."""
 
     def __init__(self) -> None:
@@ -35,13 +33,13 @@ class Tenants:
     def __init__(self, max_requests: int) -> None:
         self._max_requests = max_requests
         self._requests: Counter[str] = Counter()
-        self._eras: Counter[Era] = Counter()
-        self._bodies = Usage()
+        self._generations: Counter[Generation] = Counter()
+        self._bodies = ByteCounts()
         self._seen: set[int] = set()
 
     @property
     def seen(self) -> int:
-        """A gateway that sends one name for everybody shows here as one tenant."""
+        """How many tenants have called. A gateway that gives everybody one name shows as 1."""
         return len(self._seen)
 
     def note(self, tenant: str) -> None:
@@ -57,34 +55,37 @@ class Tenants:
         return _counted(self._requests, tenant)
 
     @contextlib.contextmanager
-    def holding_body(self, tenant: str) -> Iterator[Hold]:
+    def holding_body(self, tenant: str) -> Iterator[Reserve]:
         """Gives a function that counts more of a body until the block ends, or refuses it."""
         held = 0
 
-        def hold(size: int) -> None:
+        def reserve(size: int) -> None:
             nonlocal held
             own = self._bodies.of[tenant] + size
-            if own > MAX_TENANT_BODY_BYTES:
-                raise too_many(f"{MAX_TENANT_BODY_BYTES >> 20} MiB of request bodies")
-            if own > ASSURED_BODY_BYTES and self._bodies.total + size > MAX_BODY_BYTES:
+            if own > limits.TENANT_BODIES_BYTES:
+                raise too_many(f"{limits.TENANT_BODIES_BYTES >> 20} MiB of request bodies")
+            if (
+                own > limits.ASSURED_BODIES_BYTES
+                and self._bodies.total + size > limits.ALL_BODIES_BYTES
+            ):
                 raise unavailable("gate_full", "this replica holds too many large requests")
             held += size
             self._bodies.add(tenant, size)
 
         try:
-            yield hold
+            yield reserve
         finally:
             self._bodies.add(tenant, -held)
 
-    def during(self, era: Era) -> contextlib.AbstractContextManager[None]:
-        return _counted(self._eras, era)
+    def during(self, generation: Generation) -> contextlib.AbstractContextManager[None]:
+        return _counted(self._generations, generation)
 
     def stale(self, ring: Keyring, policy: Policy) -> Counter[str]:
         """Each tenant's requests that began before a purge."""
         counts: Counter[str] = Counter()
-        for era, count in self._eras.items():
-            if era.is_over(ring, policy):
-                counts[era.tenant] += count
+        for generation, count in self._generations.items():
+            if generation.is_over(ring, policy):
+                counts[generation.tenant] += count
         return counts
 
 

@@ -20,7 +20,7 @@ class Tls:
         return self._newest
 
     async def refresh(self) -> None:
-        """A pair that does not load may be half written, so the last good one stays in use."""
+        """Load the pair again. One that fails may be half written, so the last stays in use."""
         try:
             self._load()
             self._fault = None

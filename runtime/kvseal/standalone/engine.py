@@ -19,7 +19,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def find_python(name: str) -> str:
-    """Ours, if the engine is installed beside us, or else that of its command on the PATH."""
+    """The engine's Python: ours if it is installed beside us, or else that of its command."""
     if not importlib.util.find_spec(name) and (command := shutil.which(name)):
         return str(Path(command).resolve().with_name("python3"))
     return sys.executable
@@ -64,5 +64,5 @@ async def running(
 
 
 def _end_with_parent() -> None:
-    """Even if we are killed, no engine is left holding a GPU."""
+    """Have the kernel stop this process if its parent is killed, so that it frees its GPU."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -50,7 +50,7 @@ class State:
             self.policy.write_bytes(Policy().dumps() + b"\n")
 
     def download(self, source: Source) -> Path:
-        """Only once, so that a branch that moves changes nothing here."""
+        """The model's folder. It is fetched only once, so a branch that moves changes nothing."""
         kept = self.folder / "models" / quote(str(source), safe="")
         if not kept.is_dir():
             log.info("downloading %s", source)
@@ -61,7 +61,7 @@ class State:
         return kept
 
     def revision(self, model: str, inputs: object) -> str:
-        """The last run's while the inputs are the same, and otherwise one that is new.
+        """The revision: the last run's while the inputs are the same, and otherwise a new one.
 
         So a restart finds its entries in the store, and a rollback starts cold.
         """
@@ -74,7 +74,7 @@ class State:
 
 
 def make_first_keys(folder: Path) -> None:
-    """The keys are in the files, not printed: a service's output is a log."""
+    """Write a key file for each of the first tenants. No key is printed, as output is logged."""
     if not folder.exists():
         folder.mkdir(mode=0o700, parents=True)
         for tenant in FIRST_TENANTS:

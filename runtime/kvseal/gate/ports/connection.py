@@ -11,19 +11,17 @@ from typing import Any, Protocol, cast
 from aiohttp import StreamReader, web
 from aiohttp.streams import EMPTY_PAYLOAD
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import Refusal
 
-MAX_HEAD_BYTES = 64 * 2**10
-MAX_HEAD_SECONDS = 30
-MAX_UNREAD_SECONDS = 60
 # The parser is fed this much at a time. So no more of a pipelined head can go uncounted.
 PIECE_BYTES = 16 * 2**10
 OPTIONS: dict[str, Any] = {
     "access_log": None,
     "auto_decompress": False,
-    "max_field_size": 16 * 2**10,  # some issuers' tokens are over 8 KiB
-    "max_headers": 128,
-    "keepalive_timeout": 620,  # longer than load balancers keep theirs
+    "max_field_size": limits.HEADER_BYTES,
+    "max_headers": limits.HEADERS,
+    "keepalive_timeout": limits.IDLE_SECONDS,
 }
 
 
@@ -34,10 +32,11 @@ class Observer(Protocol):
 
 
 class Connection(web.RequestHandler):
-    """aiohttp caps each header but not their sum, which anyone could make 2 MiB a connection.
+    """aiohttp's connection, with a cap on the sum of a request's headers.
 
-    Here bytes count as a head until they finish one or add to a body. That covers trailers, and
-    requests that are queued behind another, too.
+    aiohttp caps only each one, so anyone could make it hold 2 MiB a connection. Here bytes count
+    as a head until they finish one or add to a body. That covers trailers, and requests that are
+    queued behind another, too.
     """
 
     def __init__(self, server: web.Server, observer: Observer, sock: socket.socket) -> None:
@@ -64,7 +63,7 @@ class Connection(web.RequestHandler):
         at = 0
         # Once even with no data, which is how aiohttp has its parser go on after a pause.
         while self.transport:
-            piece = data[at : at + min(PIECE_BYTES, MAX_HEAD_BYTES - self._head_bytes)]
+            piece = data[at : at + min(PIECE_BYTES, limits.HEAD_BYTES - self._head_bytes)]
             self._parse(piece)
             if (at := at + len(piece)) == len(data):
                 return
@@ -80,10 +79,10 @@ class Connection(web.RequestHandler):
         if (unsent := self.unsent) != self._last_sent[0]:
             self._last_sent = unsent, now
         elif unsent:
-            if now - self._last_sent[1] > MAX_UNREAD_SECONDS:
+            if now - self._last_sent[1] > limits.UNREAD_SECONDS:
                 self.abort()
-        elif self._head_began and not self.busy and now - self._head_began > MAX_HEAD_SECONDS:
-            problem = f"the request's headers took more than {MAX_HEAD_SECONDS} seconds"
+        elif self._head_began and not self.busy and now - self._head_began > limits.HEAD_SECONDS:
+            problem = f"the request's headers took more than {limits.HEAD_SECONDS} seconds"
             self._turn_away(Refusal(408, "head_stalled", problem))
 
     def close_if_idle(self) -> None:
@@ -108,8 +107,8 @@ class Connection(web.RequestHandler):
             size, self._head_began = size if len(self._messages) > 1 else 0, None
         elif piece:
             self._head_began = self._head_began or time.monotonic()
-        if size >= MAX_HEAD_BYTES:
-            problem = f"the request's headers are larger than {MAX_HEAD_BYTES >> 10} KiB"
+        if size >= limits.HEAD_BYTES:
+            problem = f"the request's headers are larger than {limits.HEAD_BYTES >> 10} KiB"
             self._turn_away(Refusal(431, "head_too_large", problem))
         elif size != self._head_bytes:
             self._head_bytes = size

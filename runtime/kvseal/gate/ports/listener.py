@@ -14,7 +14,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from aiohttp import web
 
 from kvseal.core.errors import ConfigError
-from kvseal.gate.ports.connection import MAX_HEAD_SECONDS, Connection
+from kvseal.gate import limits
+from kvseal.gate.ports.connection import Connection
 from kvseal.gate.ports.pool import Pool
 
 BACKLOG = 2048
@@ -30,7 +31,7 @@ Contexts = Callable[[], ssl.SSLContext]
 async def listening(
     host: str, port: int, handler: Handler, pool: Pool, tls: Contexts | None = None
 ) -> AsyncIterator[None]:
-    """`tls` is asked at each connection, so a new certificate needs no restart."""
+    """Serve a port for this block. `tls` is asked at each connection, so it can be renewed."""
     server = web.Server(handler, handler_cancellation=True)
     try:
         with contextlib.ExitStack() as stack:
@@ -98,7 +99,7 @@ class _Listener:
                 lambda: connection,
                 sock,
                 ssl=self._tls() if self._tls else None,
-                ssl_handshake_timeout=MAX_HEAD_SECONDS if self._tls else None,
+                ssl_handshake_timeout=limits.HEAD_SECONDS if self._tls else None,
             )
         except (OSError, ConfigError):  # a failed handshake, or no keys to make one with
             self._pool.remove(connection)

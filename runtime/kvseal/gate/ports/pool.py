@@ -16,20 +16,13 @@ from typing import Literal
 
 from aiohttp import web
 
-from kvseal.gate import metrics
+from kvseal.gate import limits, metrics
 from kvseal.gate.drain import POLL_SECONDS
 from kvseal.gate.ports.connection import Connection
 from kvseal.gate.refusal import too_many, unavailable
 
-USUAL_CONNECTIONS = 8192
-ADMIN_CONNECTIONS = 64
 # For the admin port, files, workers, and connections that are on their way out.
 OTHER_DESCRIPTORS = 192
-# A tenant may have this many requests even when others have filled the gate.
-ASSURED_REQUESTS = 8
-# Few honest heads are large, and none is unfinished for long.
-LARGE_HEAD_BYTES = 8 * 2**10
-MAX_LARGE_HEADS = 256
 
 
 @dataclass(frozen=True)
@@ -39,12 +32,12 @@ class Group:
 
 
 def client_capacity(max_tenant_requests: int) -> int:
-    """Raises the limit on descriptors as far as it goes. A request takes two, one to the engine."""
+    """How many connections to keep, once the limit on descriptors is raised. Each may take two."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(USUAL_CONNECTIONS, 4 * max_tenant_requests)
+    wanted = max(limits.CONNECTIONS, 4 * max_tenant_requests)
     return min(wanted, max(descriptors - OTHER_DESCRIPTORS, descriptors // 4) // 2)
 
 
@@ -75,11 +68,11 @@ class Pool:
                 del self._spare[group]
 
     def head_changed(self, connection: Connection, size: int) -> None:
-        if size <= LARGE_HEAD_BYTES or connection.busy:
+        if size <= limits.LARGE_HEAD_BYTES or connection.busy:
             self._large_heads.pop(connection, None)
         elif connection in self._groups:
             self._large_heads[connection] = None
-            if len(self._large_heads) > MAX_LARGE_HEADS:
+            if len(self._large_heads) > limits.LARGE_HEADS:
                 _shed(self._large_heads, "large_heads")
 
     @contextlib.contextmanager
@@ -122,7 +115,7 @@ class Pool:
             connection.end_if_stalled(now)
 
     def close_idle(self) -> None:
-        """A Service moves only new connections, so one that a client keeps would get refusals."""
+        """Close each idle connection: a Service moves only new ones to another replica."""
         for connection in list(self._groups):
             connection.close_if_idle()
 
@@ -138,7 +131,7 @@ class Pool:
         if self._busy[group] >= self.capacity // 2:
             raise too_many(f"{self.capacity // 2} connections")
         # The last quarter is for newcomers, which must be let in before they can show a key.
-        assured = self._busy[group] < ASSURED_REQUESTS
+        assured = self._busy[group] < limits.ASSURED_REQUESTS
         if self._busy_in_all >= (self.capacity if assured else self.capacity * 3 // 4):
             raise unavailable("gate_full", "this replica has too many requests")
 

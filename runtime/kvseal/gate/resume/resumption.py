@@ -41,7 +41,7 @@ class Resumption:
             return await relay(request, reply, Redactor(None), access)
 
     async def for_replica(self, request: web.BaseRequest, access: Access) -> web.StreamResponse:
-        """The replica that asks has checked the caller against this binder."""
+        """Continue a stream for another replica, which has checked its caller by the binder."""
         return await self._continue(self.binder_of(request, access), request, access)
 
     async def _continue(

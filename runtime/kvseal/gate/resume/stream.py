@@ -10,8 +10,8 @@ from typing import Any
 from kvseal.core.binder import Binder
 from kvseal.gate.redaction import Filter
 from kvseal.gate.refusal import Refusal
-from kvseal.gate.salting import Era
-from kvseal.gate.tenants import Usage
+from kvseal.gate.salting import Generation
+from kvseal.gate.tenants import ByteCounts
 
 # What Python spends on each, beside the events' bytes.
 EVENT_OVERHEAD = 48
@@ -21,8 +21,16 @@ STREAM_OVERHEAD = 4096
 class Stream:
     """Events are numbered from 1. Those up to `step` have been written, and the rest wait."""
 
-    def __init__(self, binder: Binder, path: str, era: Era, redactor: Filter, usage: Usage):
-        self.binder, self.path, self.era, self.redactor = binder, path, era, redactor
+    def __init__(
+        self,
+        binder: Binder,
+        path: str,
+        generation: Generation,
+        redactor: Filter,
+        counts: ByteCounts,
+    ):
+        self.binder, self.path = binder, path
+        self.generation, self.redactor = generation, redactor
         self.step = self.size = 0
         self.resumable = True
         self.ended = self.whole = False
@@ -30,7 +38,7 @@ class Stream:
         """Whether its last reader stayed to the end."""
         self.left_at: float | None = None
         """When its last reader left. None while it has one."""
-        self._usage = usage
+        self._bytes = counts
         self._written: deque[bytes] = deque()
         self._waiting: deque[bytes] = deque()
         self._last_resume = 0
@@ -92,7 +100,7 @@ class Stream:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """There is one reader. A new one ends the old, whose connection may be dead unnoticed."""
+        """Be the one reader. This ends the last, whose connection may be dead unnoticed."""
         if self._reader:
             self._reader.cancel()
         self._reader = reader = asyncio.current_task()
@@ -126,7 +134,7 @@ class Stream:
 
     def _count(self, size: int) -> None:
         self.size += size
-        self._usage.add(self.era.tenant, size)
+        self._bytes.add(self.generation.tenant, size)
 
 
 def gone(why: str) -> Refusal:

@@ -11,51 +11,48 @@ from aiohttp import web
 from kvseal.core.binder import Binder
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.gate import metrics
+from kvseal.gate import limits, metrics
 from kvseal.gate.access import Access
-from kvseal.gate.dispatch import Sent
 from kvseal.gate.drain import POLL_SECONDS, Drain
+from kvseal.gate.identity import Identity
 from kvseal.gate.redaction import EVENT_END, Filter
 from kvseal.gate.refusal import Refusal
 from kvseal.gate.relay import EVENTS, BrokenOff, answering
 from kvseal.gate.resume.stream import Stream, gone
 from kvseal.gate.revocation import Revocation
-from kvseal.gate.tenants import Usage
+from kvseal.gate.salting import Generation
+from kvseal.gate.tenants import ByteCounts
 
 # Longer than the grace period, since a dead connection can go unnoticed for minutes.
 BINDER_SECONDS = 900
-MAX_STREAM_BYTES = 4 * 2**20
-MAX_TENANT_BYTES = 64 * 2**20
-MAX_BYTES = 256 * 2**20
 
 
 class Streams:
     def __init__(self, pod: Pod, drain: Drain, revocation: Revocation, grace: float) -> None:
         self._pod, self._drain, self._revocation, self._grace = pod, drain, revocation, grace
-        self._usage = Usage()
+        self._bytes = ByteCounts()
         self._streams: dict[str, Stream] = {}
         self._fillers: dict[Stream, asyncio.Task[None]] = {}
         # Those that were written to their end, oldest first. They are the first to make room.
         self._delivered: dict[str, dict[Stream, None]] = {}
-        metrics.RESUME_BYTES.set_function(lambda: self._usage.total)
+        metrics.RESUME_BYTES.set_function(lambda: self._bytes.total)
 
-    def start(
+    def add(self, binder: Binder, path: str, generation: Generation, redactor: Filter) -> Stream:
+        self._streams[binder.stream] = Stream(binder, path, generation, redactor, self._bytes)
+        return self._streams[binder.stream]
+
+    def fill(
         self,
-        binder: Binder,
-        path: str,
-        sent: Sent,
-        redactor: Filter,
+        stream: Stream,
+        reply: aiohttp.ClientResponse,
+        identity: Identity,
         held: contextlib.ExitStack,
-    ) -> Stream:
-        """Take over a reply. What `held` holds for the request is let go when the reply ends."""
-        stream = self._streams[binder.stream] = Stream(
-            binder, path, sent.era, redactor, self._usage
-        )
-        filler = self._fillers[stream] = asyncio.create_task(self._run(stream, sent))
+    ) -> None:
+        """Read a reply into a stream, in a task of its own. `held` is closed when that ends."""
+        filler = self._fillers[stream] = asyncio.create_task(self._run(stream, reply, identity))
         # Not in the task, which may be cancelled before its first step.
         filler.add_done_callback(lambda _: held.close())
         filler.add_done_callback(lambda _: self._fillers.pop(stream))
-        return stream
 
     def find(self, binder: Binder, path: str) -> Stream:
         if stream := self._streams.get(binder.stream):
@@ -84,10 +81,10 @@ class Streams:
         return response
 
     async def sweep(self) -> None:
-        eras = {stream.era for stream in self._streams.values()}
-        kept = {era for era in eras if era.may_keep(self._pod)}
+        generations = {stream.generation for stream in self._streams.values()}
+        kept = {generation for generation in generations if generation.may_keep(self._pod)}
         for stream in list(self._streams.values()):
-            self._apply(stream, may_keep=stream.era in kept)
+            self._apply(stream, may_keep=stream.generation in kept)
 
     async def settle(self) -> None:
         """Wait until each client that was cut off has come back, or has run out of grace."""
@@ -98,7 +95,7 @@ class Streams:
     def stale(self) -> Counter[str]:
         """Purged streams that are still being read, and whose requests no longer count them."""
         revoked = (one for one in self._streams.values() if not one.resumable)
-        return Counter(one.era.tenant for one in revoked if one not in self._fillers)
+        return Counter(one.generation.tenant for one in revoked if one not in self._fillers)
 
     def _framed(self, stream: Stream, event: bytes) -> bytes:
         # Once it has seen an id, OpenAI's client takes a comment and a blank line for an event.
@@ -116,11 +113,11 @@ class Streams:
             stream.revoke()
         return b""
 
-    async def _run(self, stream: Stream, sent: Sent) -> None:
-        """A stream ends with the key that began it, whether or not it has a reader."""
+    async def _run(self, stream: Stream, reply: aiohttp.ClientResponse, identity: Identity) -> None:
+        """Fill a stream until the key that began it is revoked, whether or not it has a reader."""
         try:
-            async with self._revocation.watching(sent.caller.identity):
-                await self._fill(stream, sent.reply)
+            async with self._revocation.watching(identity):
+                await self._fill(stream, reply)
         except Refusal:
             stream.revoke()
             self._review(stream)
@@ -142,16 +139,17 @@ class Streams:
                 await stream.change()
 
     async def _make_room(self, stream: Stream) -> None:
-        """No event that waits is ever dropped: with nothing else to drop, the engine waits."""
-        tenant = stream.era.tenant
+        """Drop events that were written until all fits. With none to drop, the engine waits."""
+        tenant = stream.generation.tenant
         while True:
-            over, full = self._usage.of[tenant] > MAX_TENANT_BYTES, self._usage.total > MAX_BYTES
-            if not (over or full or stream.size > MAX_STREAM_BYTES):
+            over = self._bytes.of[tenant] > limits.TENANT_STREAMS_BYTES
+            full = self._bytes.total > limits.ALL_STREAMS_BYTES
+            if not (over or full or stream.size > limits.STREAM_BYTES):
                 return
             if over and tenant in self._delivered:
                 self._remove(next(iter(self._delivered[tenant])))
             elif full and self._delivered:
-                largest = max(self._delivered, key=self._usage.of.__getitem__)
+                largest = max(self._delivered, key=self._bytes.of.__getitem__)
                 self._remove(next(iter(self._delivered[largest])))
             elif not stream.forget_oldest():
                 if not stream.has_waiting:
@@ -160,7 +158,7 @@ class Streams:
 
     def _review(self, stream: Stream) -> None:
         if stream.binder.stream in self._streams:
-            self._apply(stream, may_keep=stream.era.may_keep(self._pod))
+            self._apply(stream, may_keep=stream.generation.may_keep(self._pod))
 
     def _apply(self, stream: Stream, *, may_keep: bool) -> None:
         if not may_keep:
@@ -175,7 +173,7 @@ class Streams:
         ):
             self._remove(stream)
         elif stream.delivered:
-            self._delivered.setdefault(stream.era.tenant, {})[stream] = None
+            self._delivered.setdefault(stream.generation.tenant, {})[stream] = None
 
     def _remove(self, stream: Stream) -> None:
         del self._streams[stream.binder.stream]
@@ -185,7 +183,7 @@ class Streams:
             filler.cancel()
 
     def _unlist(self, stream: Stream) -> None:
-        delivered = self._delivered.get(stream.era.tenant, {})
+        delivered = self._delivered.get(stream.generation.tenant, {})
         delivered.pop(stream, None)
         if not delivered:
-            self._delivered.pop(stream.era.tenant, None)
+            self._delivered.pop(stream.generation.tenant, None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,32 +15,34 @@ from kvseal.gate.access import Access
 from kvseal.gate.refusal import Refusal, unavailable, wrong_method
 from kvseal.gate.relay import in_pieces
 from kvseal.gate.replicas import OWNER, TENANT, NoHolder, Replicas
-from kvseal.gate.salting import Caller, Era
+from kvseal.gate.salting import Caller, Generation
 from kvseal.gate.screening.responses import BEFORE_ITEMS, ID_PREFIX
 from kvseal.gate.screening.routes import RESPONSES
 from kvseal.gate.screening.screened import Screened
-from kvseal.gate.stored.shelf import Record, Shelf
-from kvseal.gate.tenants import Hold
+from kvseal.gate.stored.recorder import Keep
+from kvseal.gate.stored.store import Record, ResponseStore
+from kvseal.gate.tenants import Reserve
 
 TRANSFER_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Responses:
+class StoredResponses:
     pod: Pod
-    shelf: Shelf
+    store: ResponseStore
     replicas: Replicas
 
     async def begin(
-        self, screened: Screened, caller: Caller, hold: Hold
-    ) -> tuple[Screened, Callable[[Any], None] | None]:
+        self, screened: Screened, caller: Caller, reserve: Reserve
+    ) -> tuple[Screened, Keep | None]:
         """The request with the conversation before it, and what will store its response."""
         ring, policy = self.pod.ring(), self.pod.policy()
-        owner, era = caller.boundary.digest(ring), Era.present(caller.identity.tenant, ring, policy)
+        owner = caller.boundary.digest(ring)
+        generation = Generation.present(caller.identity.tenant, ring, policy)
         items = screened.before_salt[len(BEFORE_ITEMS) : screened.items_end]
         opening = screened.opening
         if screened.previous is not None:
-            before = await self._find("GET", screened.previous, caller, hold)
+            before = await self._find("GET", screened.previous, caller, reserve)
             items, opening = _joined(before.conversation, items), before.opening
         id_ = ID_PREFIX + self.replicas.new_id(ring)
         head = b'{"request_id":"%s",%s' % (id_.encode(), BEFORE_ITEMS[1:])
@@ -48,19 +50,19 @@ class Responses:
 
         def keep(response: Any) -> None:
             conversation = _joined(items, _dumps(response["output"])[1:-1])
-            record = Record(era.generation, opening, conversation, _dumps(response))
-            self.shelf.put(id_, record, owner, era)
+            record = Record(generation.number, opening, conversation, _dumps(response))
+            self.store.put(id_, record, owner, generation)
 
         whole_turn = replace(screened, before_salt=data, opening=opening)
         return whole_turn, keep if screened.store else None
 
     async def for_client(
-        self, id_: str, caller: Caller, hold: Hold, request: web.BaseRequest, access: Access
+        self, id_: str, caller: Caller, reserve: Reserve, request: web.BaseRequest, access: Access
     ) -> web.StreamResponse:
         if request.method not in ("GET", "DELETE"):
             raise wrong_method("GET, DELETE")
         access.boundary_digest = caller.boundary.digest(self.pod.ring())
-        record = await self._find(request.method, id_, caller, hold)
+        record = await self._find(request.method, id_, caller, reserve)
         deleted = _dumps({"id": id_, "object": "response", "deleted": True})
         answer = record.response if request.method == "GET" else deleted
         return await in_pieces(request, "application/json", access, answer)
@@ -68,37 +70,37 @@ class Responses:
     async def for_replica(
         self, id_: str, request: web.BaseRequest, access: Access
     ) -> web.StreamResponse:
-        """The replica that asks has authenticated the owner that it names."""
+        """Give a record to another replica, which has authenticated the owner that it names."""
         if not (record := self._here(request.method, id_, request.headers.get(OWNER, ""))):
             raise _not_found()
         head = f"{record.generation}\n{record.opening}\n".encode()
         parts = head, record.conversation, b"\n", record.response
         return await in_pieces(request, "text/plain", access, *parts)
 
-    async def _find(self, method: str, id_: str, caller: Caller, hold: Hold) -> Record:
+    async def _find(self, method: str, id_: str, caller: Caller, reserve: Reserve) -> Record:
         ring = self.pod.ring()
         owner = caller.boundary.digest(ring)
         try:
             if holder := self.replicas.other_holder(id_.removeprefix(ID_PREFIX), ring):
                 vouched = {OWNER: owner, TENANT: tenant_label(ring, caller.identity.tenant)}
-                record = await self._there(holder, method, id_, vouched, hold)
+                record = await self._there(holder, method, id_, vouched, reserve)
             elif (record := self._here(method, id_, owner)) and method == "GET":
-                hold(record.size)
+                reserve(record.size)
         except (NoHolder, aiohttp.ClientError, TimeoutError):
             record = None
         # Another replica may not have heard of a purge, or of the switch, yet.
         tenant = caller.identity.tenant
-        if record and Era(tenant, ring.identity, record.generation).may_keep(self.pod):
+        if record and Generation(tenant, ring.identity, record.generation).may_keep(self.pod):
             return record
         raise _not_found()
 
     def _here(self, method: str, id_: str, owner: str) -> Record | None:
-        if (record := self.shelf.get(id_, owner)) and method == "DELETE":
-            self.shelf.remove(id_)
+        if (record := self.store.get(id_, owner)) and method == "DELETE":
+            self.store.remove(id_)
         return record
 
     async def _there(
-        self, holder: str, method: str, id_: str, vouched: Mapping[str, str], hold: Hold
+        self, holder: str, method: str, id_: str, vouched: Mapping[str, str], reserve: Reserve
     ) -> Record | None:
         path = f"{RESPONSES}/{id_}"
         asking = self.replicas.ask(holder, method, path, vouched)
@@ -109,7 +111,7 @@ class Responses:
                 raise unavailable("gate_full", "the replica that holds this response is busy")
             data = bytearray()
             async for chunk in reply.content.iter_any():
-                hold(len(chunk))
+                reserve(len(chunk))
                 data += chunk
         generation, opening, conversation, response = bytes(data).split(b"\n")
         return Record(int(generation), opening.decode(), conversation, response)
@@ -124,7 +126,7 @@ def _dumps(value: object) -> bytes:
 
 
 def _not_found() -> Refusal:
-    """The same for another's response as for none."""
+    """The one answer for another's response and for one that never was."""
     message = (
         "no such response is stored for this tenant, user, agent and session; it may have expired "
         "or been purged, so send the whole conversation as input"

@@ -7,13 +7,10 @@ from dataclasses import dataclass
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.gate import metrics
-from kvseal.gate.salting import Era
-from kvseal.gate.tenants import Usage
+from kvseal.gate import limits, metrics
+from kvseal.gate.salting import Generation
+from kvseal.gate.tenants import ByteCounts
 
-MAX_RECORD_BYTES = 16 * 2**20
-MAX_TENANT_BYTES = 64 * 2**20
-MAX_BYTES = 256 * 2**20
 RECORD_OVERHEAD = 1024  # what Python spends on one beside its bytes
 
 
@@ -34,31 +31,37 @@ class Record:
 class _Entry:
     record: Record
     owner: str
-    era: Era
+    generation: Generation
     made: float
     used: float
 
 
-class Shelf:
+class ResponseStore:
     def __init__(self, pod: Pod, clock: Callable[[], float] = time.monotonic) -> None:
         self._pod, self._clock = pod, clock
-        self._usage = Usage()
+        self._bytes = ByteCounts()
         # The oldest first.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         # Each tenant's ids, the longest unused first.
         self._ids: dict[str, OrderedDict[str, None]] = {}
-        metrics.STORED_BYTES.set_function(lambda: self._usage.total)
+        metrics.STORED_BYTES.set_function(lambda: self._bytes.total)
 
-    def put(self, id_: str, record: Record, owner: str, era: Era) -> None:
-        if record.size > MAX_RECORD_BYTES or id_ in self._entries or not era.may_keep(self._pod):
+    def put(self, id_: str, record: Record, owner: str, generation: Generation) -> None:
+        if (
+            record.size > limits.CONVERSATION_BYTES
+            or id_ in self._entries
+            or not generation.may_keep(self._pod)
+        ):
             return
-        self._entries[id_] = _Entry(record, owner, era, made=self._clock(), used=self._clock())
-        self._ids.setdefault(era.tenant, OrderedDict())[id_] = None
-        self._usage.add(era.tenant, record.size)
-        while self._usage.of[era.tenant] > MAX_TENANT_BYTES:
-            self.remove(next(iter(self._ids[era.tenant])))
-        while self._usage.total > MAX_BYTES:
-            [(largest, _)] = self._usage.of.most_common(1)
+        self._entries[id_] = _Entry(
+            record, owner, generation, made=self._clock(), used=self._clock()
+        )
+        self._ids.setdefault(generation.tenant, OrderedDict())[id_] = None
+        self._bytes.add(generation.tenant, record.size)
+        while self._bytes.of[generation.tenant] > limits.TENANT_STORED_BYTES:
+            self.remove(next(iter(self._ids[generation.tenant])))
+        while self._bytes.total > limits.ALL_STORED_BYTES:
+            [(largest, _)] = self._bytes.of.most_common(1)
             self.remove(next(iter(self._ids[largest])))
 
     def get(self, id_: str, owner: str) -> Record | None:
@@ -69,19 +72,19 @@ class Shelf:
             self.remove(id_)
             return None
         entry.used = self._clock()
-        self._ids[entry.era.tenant].move_to_end(id_)
+        self._ids[entry.generation.tenant].move_to_end(id_)
         return entry.record
 
     def remove(self, id_: str) -> None:
         entry = self._entries.pop(id_)
-        tenant = entry.era.tenant
+        tenant = entry.generation.tenant
         del self._ids[tenant][id_]
         if not self._ids[tenant]:
             del self._ids[tenant]
-        self._usage.add(tenant, -entry.record.size)
+        self._bytes.add(tenant, -entry.record.size)
 
     async def sweep(self) -> None:
-        """What is due stands at the head of an order, so the rest need not be looked at."""
+        """Remove what is due. That is first in one of the orders, so the rest is not looked at."""
         orders: list[Collection[str]] = [self._entries, *self._ids.values()]
         for order in orders:
             while order and self._is_due(self._entries[first := next(iter(order))]):
@@ -93,4 +96,4 @@ class Shelf:
         except ConfigError:
             return True
         expired = now > min(entry.used + policy.ttl, entry.made + 2 * policy.epoch)
-        return expired or not entry.era.may_keep(self._pod)
+        return expired or not entry.generation.may_keep(self._pod)

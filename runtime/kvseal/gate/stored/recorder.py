@@ -6,17 +6,20 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from kvseal.gate import limits
 from kvseal.gate.redaction import Filter
 
-# A larger reply would hold up every stream while it is parsed, so it is not stored.
-MAX_BYTES = 4 * 2**20
+# Stores a finished response, given as parsed JSON.
+Keep = Callable[[Any], None]
 LAST_EVENT = re.compile(rb"(?m)^event: response\.(?:completed|incomplete)\ndata: (.*)")
 
 
-class Tap:
-    def __init__(self, inner: Filter, keep: Callable[[Any], None], *, events: bool) -> None:
+class ResponseRecorder:
+    """Passes a reply on, and gives its response to `keep`, unless it is too large to parse."""
+
+    def __init__(self, inner: Filter, keep: Keep, *, events: bool) -> None:
         self._inner, self._events = inner, events
-        self._keep: Callable[[Any], None] | None = keep
+        self._keep: Keep | None = keep
         self._body = bytearray()
 
     @property
@@ -25,7 +28,7 @@ class Tap:
 
     def feed(self, chunk: bytes) -> bytes:
         data = self._inner.feed(chunk)
-        if not self._events and len(self._body) <= MAX_BYTES:
+        if not self._events and len(self._body) <= limits.RECORDED_REPLY_BYTES:
             self._body += data
         elif self._events and (last := LAST_EVENT.search(data)):
             self._finish(last[1])
@@ -42,6 +45,6 @@ class Tap:
         keep, self._keep = self._keep, None
         # A reply that cannot be stored is still the client's.
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-            if keep and len(text) <= MAX_BYTES:
+            if keep and len(text) <= limits.RECORDED_REPLY_BYTES:
                 document = json.loads(text)
                 keep(document["response"] if self._events else document)

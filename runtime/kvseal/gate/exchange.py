@@ -1,0 +1,44 @@
+"""One request and its reply: what each stage leaves for those after it."""
+
+import contextlib
+
+import aiohttp
+from aiohttp import web
+
+from kvseal.gate.access import Access
+from kvseal.gate.salting import Caller, SignedSalt
+from kvseal.gate.screening.routes import STORED, Route, Routes
+from kvseal.gate.screening.screened import Screened
+from kvseal.gate.stored.recorder import Keep
+from kvseal.gate.tenants import Reserve
+
+NO_BODY = Screened()
+
+
+class Exchange:
+    # Each is set by a stage, in this order.
+    caller: Caller
+    route: Route
+    reserve: Reserve
+    resumable: bool
+    screened: Screened = NO_BODY
+    keep: Keep | None = None
+    salt: SignedSalt
+    reply: aiohttp.ClientResponse
+    usage_added: bool
+
+    def __init__(self, request: web.BaseRequest, routes: Routes) -> None:
+        self.request, self.path, self.access = request, request.rel_url.raw_path, Access()
+        self.stored_id = routes.stored_id(self.path)
+        if self.stored_id or self.path in routes.served:
+            self.access.route = STORED if self.stored_id else self.path
+        self.while_connected = contextlib.AsyncExitStack()
+        """Closed when this client has been answered, or has left."""
+        self.while_in_flight = contextlib.ExitStack()
+        """Closed before that, unless a resumable stream takes it over."""
+        self.while_body_held = contextlib.ExitStack()
+        """Closed once the engine has the body."""
+
+    @property
+    def tenant(self) -> str:
+        return self.caller.identity.tenant
