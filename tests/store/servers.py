@@ -37,7 +37,7 @@ class Server:
         self._stack = contextlib.ExitStack()
         options = {"protocol": 2, "retry": Retry(NoBackoff(), 1)}
         if tls:
-            options |= {"ssl": True, "ssl_ca_certs": tls / "ca.pem"}
+            options |= {"ssl": True, "ssl_ca_certs": tls / "ca.pem", "ssl_check_hostname": False}
             options |= {"ssl_certfile": tls / "server.pem"}
         self.admin = redis.Redis("127.0.0.1", self.port, **options)
 

@@ -1,5 +1,6 @@
 """ACL users, TLS and client certificates, on real servers."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -123,9 +124,10 @@ def test_tls_checks_the_authority_and_the_name(flavour, tmp_path, authority, ope
         server.stop()
         server.start()
         assert works(cache)
-        for url in (f"rediss://127.0.0.1:{trusting}", f"rediss://localhost:{server.port}"):
-            with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
-                open_cache(url).purge(all=True)
+        with pytest.raises(StoreError, match=r"certificate is not for 127\.0\.0\.1;"):
+            open_cache(f"rediss://127.0.0.1:{trusting}").purge(all=True)
+        with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
+            open_cache(f"rediss://localhost:{server.port}").purge(all=True)
         assert not works(open_cache(f"redis://localhost:{server.port}"))
 
 
@@ -140,13 +142,15 @@ def test_the_urls_authority_stands_in_place_of_the_systems(
         assert not works(open_cache(f"{url}?ssl_ca_certs={tmp_path}/other.pem"))
 
 
-def test_a_cluster_works_with_tls_client_certificates_and_the_guides_acl(
+def test_a_tls_cluster_that_announces_addresses_works_by_its_name_with_the_guides_acl(
     flavour, tmp_path, authority, open_cache, caplog
 ):
-    with cluster(flavour, tmp_path, *tls_settings(tmp_path, authority), tls=tmp_path) as shards:
+    settings = tls_settings(tmp_path, authority, "localhost")
+    with cluster(flavour, tmp_path, *settings, tls=tmp_path) as shards:
         for shard in shards:
             add_the_guides_user(shard)
-        cache = open_cache(f"rediss://kvseal:secret@127.0.0.1:{shards[0].port}?{trust(tmp_path)}")
+        assert {row[2][0] for row in shards[0]("CLUSTER", "SLOTS")} == {b"127.0.0.1"}
+        cache = open_cache(f"rediss://kvseal:secret@localhost:{shards[0].port}?{trust(tmp_path)}")
         assert all(cache.put_blocks(ACME, range(99), [b"state"] * 99, block_size=1))
         assert all(shard.admin.dbsize() for shard in shards)
         assert cache.get_blocks(ACME, range(99), block_size=1) == [b"state"] * 99
@@ -155,13 +159,26 @@ def test_a_cluster_works_with_tls_client_certificates_and_the_guides_acl(
     assert not caplog.records
 
 
-def test_sentinel_works_with_tls_and_client_certificates(flavour, tmp_path, authority, open_cache):
-    settings = tls_settings(tmp_path, authority)
+def test_an_announced_server_needs_a_trusted_certificate_for_its_address_or_the_urls_host(
+    flavour, tmp_path, authority, open_cache
+):
+    def purge_when_the_primary_has(certificate):
+        pem = f"{tmp_path}/primary-{next(serials)}.pem"
+        certificate.private_key_and_cert_chain_pem.write_to_path(pem)
+        primary("CONFIG", "SET", "tls-cert-file", pem, "tls-key-file", pem)
+        return open_cache(url).purge(all=True)
+
+    settings, serials = tls_settings(tmp_path, authority, "localhost"), itertools.count()
     with Server(flavour, tmp_path, *settings, tls=tmp_path) as primary:
         config = f"sentinel monitor cache 127.0.0.1 {primary.port} 1\n"
         with Server(flavour, tmp_path, "--sentinel", *settings, config=config, tls=tmp_path) as one:
-            url = f"rediss+sentinel://127.0.0.1:{one.port}/cache?{trust(tmp_path)}"
+            url = f"rediss+sentinel://localhost:{one.port}/cache?{trust(tmp_path)}"
             assert works(open_cache(url))
+            assert purge_when_the_primary_has(authority.issue_cert("127.0.0.1")) == 1
+            with pytest.raises(StoreError, match=r"is not for 127\.0\.0\.1 or localhost;"):
+                purge_when_the_primary_has(authority.issue_cert("another.example"))
+            with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
+                purge_when_the_primary_has(trustme.CA().issue_cert("localhost"))
 
 
 def test_a_client_certificate_is_sent_and_read_again(flavour, tmp_path, authority, open_cache):

@@ -3,23 +3,49 @@
 import contextlib
 import ipaddress
 import socket
+import ssl
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 
+from kvseal.core.errors import StoreError
 from kvseal.store.redis.url import Endpoint, Tls
 from kvseal.store.redis.wire import Deadline
 
 # An idle connection is probed this often, so that a firewall on the way does not forget it.
 KEEPALIVE_SECONDS = 30
+# OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH.
+WRONG_NAME = (62, 64)
 
 
-def dial(endpoint: Endpoint, tls: Tls | None, deadline: Deadline) -> socket.socket:
-    if not tls:
-        return _connect(endpoint, deadline)
-    context = tls.context()
-    with _connect(endpoint, deadline) as plain:
-        plain.settimeout(deadline.left())
-        return context.wrap_socket(plain, server_hostname=endpoint.host)
+class Dialer:
+    """Opens sockets to one server. Its certificate must be for its own host, or for an alias."""
+
+    def __init__(self, endpoint: Endpoint, tls: Tls | None, aliases: Iterable[str] = ()) -> None:
+        self.endpoint = endpoint
+        self._tls = tls
+        self._names = list(dict.fromkeys([endpoint.host, *aliases]))
+
+    def dial(self, deadline: Deadline) -> socket.socket:
+        if not self._tls:
+            return _connect(self.endpoint, deadline)
+        context, names = self._tls.context(), self._names
+        # OpenSSL checks one name in a handshake, so the name that passed is tried first next time.
+        for name in names:
+            with _connect(self.endpoint, deadline) as plain:
+                plain.settimeout(deadline.left())
+                try:
+                    secured = context.wrap_socket(plain, server_hostname=name)
+                except ssl.SSLCertVerificationError as error:
+                    if error.verify_code not in WRONG_NAME:
+                        raise
+                    continue
+            self._names = list(dict.fromkeys([name, *names]))
+            return secured
+        raise StoreError(
+            f"its certificate is not for {' or '.join(names)}; "
+            "give the store's URL a host that every server's certificate names"
+        )
 
 
 def _connect(endpoint: Endpoint, deadline: Deadline) -> socket.socket:

@@ -12,9 +12,9 @@ from typing import Any, Protocol, TypeAlias
 from kvseal.core.errors import StoreError
 from kvseal.store.backend import Reader, T
 from kvseal.store.redis.connection import Command, Connection
-from kvseal.store.redis.dial import dial
+from kvseal.store.redis.dial import Dialer
 from kvseal.store.redis.replies import Reply, ServerError, any_error
-from kvseal.store.redis.url import Endpoint, Login, Tls
+from kvseal.store.redis.url import Login
 from kvseal.store.redis.wire import Deadline
 
 MAX_IDLE_CONNECTIONS = 32
@@ -33,9 +33,9 @@ class Call(Protocol):
 
 
 class Node:
-    def __init__(self, endpoint: Endpoint, login: Login, tls: Tls | None, db: int) -> None:
-        self.endpoint = endpoint
-        self._login, self._tls, self._db = login, tls, db
+    def __init__(self, dialer: Dialer, login: Login, db: int) -> None:
+        self.endpoint = dialer.endpoint
+        self._dialer, self._login, self._db = dialer, login, db
         self._idle: deque[Connection] = deque()
         self._pid = os.getpid()
         self._late_error: ServerError | None = None
@@ -80,7 +80,7 @@ class Node:
                 self._idle.pop().close()
 
     def _connect(self, deadline: Deadline) -> Connection:
-        return Connection(dial(self.endpoint, self._tls, deadline), self._login, self._db, deadline)
+        return Connection(self._dialer.dial(deadline), self._login, self._db, deadline)
 
     def _attempt(self, deadline: Deadline, work: Callable[[], T]) -> T:
         """Do the work unless the server is resting, and make any fault a StoreError."""

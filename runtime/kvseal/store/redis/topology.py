@@ -5,6 +5,7 @@ import bisect
 from dataclasses import dataclass
 
 from kvseal.core.errors import StoreError
+from kvseal.store.redis.dial import Dialer
 from kvseal.store.redis.node import Call, Node
 from kvseal.store.redis.replies import ProtocolError, Reply, ServerError, as_int, as_list, as_text
 from kvseal.store.redis.url import Endpoint, RedisUrl
@@ -40,22 +41,29 @@ class Layout:
 
 
 class Topology:
-    """It takes no lock: threads that race only repeat a discovery."""
+    """The store's servers and their layout. Threads that race only repeat a discovery."""
 
     def __init__(self, url: RedisUrl) -> None:
         self._url = url
         self._nodes: dict[Endpoint, Node] = {}
         self._layout: Layout | None = None
         self._seeds = [
-            Node(seed, url.sentinel_login, url.tls, db=0) if url.service else self.node(seed)
+            Node(Dialer(seed, url.tls), url.sentinel_login, db=0)
+            if url.service
+            else self.node(seed)
             for seed in url.seeds
         ]
         self._informants = self._seeds
 
     def node(self, endpoint: Endpoint) -> Node:
+        if known := self._nodes.get(endpoint):
+            return known
         url = self._url
-        known = self._nodes.get(endpoint)
-        return known or self._nodes.setdefault(endpoint, Node(endpoint, url.login, url.tls, url.db))
+        # Servers announce IP addresses, which certificates seldom name. One that holds the
+        # certificate of a host in the URL is as surely the store as that host is.
+        aliases = [] if endpoint in url.seeds else [seed.host for seed in url.seeds]
+        node = Node(Dialer(endpoint, url.tls, aliases), url.login, url.db)
+        return self._nodes.setdefault(endpoint, node)
 
     def layout(self, deadline: Deadline) -> Layout:
         layout = self._layout
