@@ -295,18 +295,18 @@ spec:
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
                     in ['--config'])
                 - fieldPath: .args
+                  messageExpression: '''%s is refused: the served name is part of every boundary, so kvseal
+                    sets it''.format([self.args.map(x, x.split(''='', 2)[0] in [''--served-model-name''],
+                    x.split(''='', 2)[0])[0]])'
+                  rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
+                    in ['--served-model-name'])
+                - fieldPath: .args
                   messageExpression: '''%s is refused: the engine serves the measured model and nothing
                     else''.format([self.args.map(x, x.split(''='', 2)[0] in [''--model'', ''--tokenizer'',
                     ''--hf-config-path'', ''--spec-model'', ''--weight-transfer-config''], x.split(''='',
                     2)[0])[0]])'
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
                     in ['--model', '--tokenizer', '--hf-config-path', '--spec-model', '--weight-transfer-config'])
-                - fieldPath: .args
-                  messageExpression: '''%s is refused: the served name is part of every boundary, so kvseal
-                    sets it''.format([self.args.map(x, x.split(''='', 2)[0] in [''--served-model-name''],
-                    x.split(''='', 2)[0])[0]])'
-                  rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
-                    in ['--served-model-name'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: an adapter must be measured, so name it under model.adapters''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--enable-lora'', ''--lora-modules'', ''--default-mm-loras''],

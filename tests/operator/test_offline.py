@@ -130,13 +130,6 @@ def test_an_adapter_must_have_tenants_but_the_manifest_that_it_replaces_need_not
     assert run("render", "new", "--from=old", new=new) == (0, "chat: no pod restarts\n")
 
 
-def test_validate_warns_of_another_spelling_of_a_flag_that_this_engine_is_refused(run):
-    engine = {"args": ["--enable-hier"]}
-    said = run("validate", "file", file=manifest(engine=engine | {"type": "SGLang"}))[1]
-    assert "will stall: the engine flag --enable-hierarchical-cache is refused" in said
-    assert run("validate", "file", file=manifest(engine=engine))[1].endswith(": valid\n")
-
-
 def test_an_sglang_pod_runs_its_launcher_and_tells_the_gate(run):
     rendered = run("render", "file", file=manifest(engine={"type": "SGLang"}))[1]
     _, deployment, _ = yaml.safe_load_all(rendered)

@@ -47,7 +47,28 @@ def test_ordinary_settings_pass():
     )
 
 
-def test_a_refusal_never_quotes_a_value():
+@pytest.mark.parametrize(
+    ("args", "refused"),
+    [
+        ("--load_f dummy", "--load-format=dummy"),
+        ("--load-format dummy --load-format auto", None),
+        ("-dpb=ray", "--data-parallel-backend=ray"),
+        ("--prefix-caching-hash-algo sha256_cbor", None),
+        ('-sc {"method":"suffix"}', "--speculative-config.method=suffix"),
+        ("--speculative_config.model a/b", "--speculative-config.model=a/b"),
+        ('--speculative-config {"model":"ngram"}', None),
+        ("--speculative-config [1 --aux-output-config []", None),
+        ('--aux-output-config {"enabled":true}', "--aux-output-config.enabled=True"),
+        ("--enable-elastic-ep", "--enable-elastic-ep"),
+        ("--enable-elastic-ep --no-enable-elastic-ep", None),
+    ],
+)
+def test_a_value_is_judged_as_vllms_parser_would_read_it(args, refused):
+    found = [refusal.what for refusal in VLLM.refusals(args.split(), {})]
+    assert found == ([refused] if refused else [])
+
+
+def test_a_refusal_by_name_never_quotes_a_value():
     assert "hunter2" not in VLLM.refusal(["--api-key=hunter2"], [])
 
 

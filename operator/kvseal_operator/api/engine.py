@@ -106,7 +106,3 @@ class Engine(Model):
     @property
     def kind(self) -> EngineType:
         return BY_NAME[self.type]
-
-    def refusal(self) -> str | None:
-        """Also for a spelling of a refused flag that the API server lets through."""
-        return self.kind.refusal(self.args, [entry.name for entry in self.env])

@@ -67,6 +67,13 @@ class ModelSpec(Model):
         return self.name or Source.parse(self.uri).served_name
 
     @property
+    def sources(self) -> list[Source]:
+        return [Source.parse(part.uri) for part in (self, *self.adapters)]
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not all(source.claim for source in self.sources)
+
+    @property
     def claims(self) -> list[str]:
-        sources = map(Source.parse, [self.uri, *(adapter.uri for adapter in self.adapters)])
-        return sorted({source.claim or self.cache_claim_name or "" for source in sources} - {""})
+        return sorted({one.claim or self.cache_claim_name or "" for one in self.sources} - {""})

@@ -12,7 +12,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.kubectl.command import Commands, command, show
 from kvseal_operator.kubectl.files import expand, read_objects
-from kvseal_operator.kubectl.validation import is_ours, load
+from kvseal_operator.kubectl.validation import is_ours, judge, load
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan.preview import children, effect
 
@@ -56,18 +56,8 @@ def _check(name: str) -> list[Object]:
         return [{"where": name, "problems": [str(error).removeprefix(f"{name}: ")], "warnings": []}]
     results = []
     for found in filter(is_ours, objects):
-        loaded, warnings = load(found), []
-        if isinstance(loaded, SecureInferenceDeployment) and (why := loaded.spec.engine.refusal()):
-            warnings.append(f"the API server accepts this, but it will stall: {why}")
         title = found["metadata"].get("name", "") if isinstance(found.get("metadata"), dict) else ""
-        problems = loaded if isinstance(loaded, list) else []
-        results.append(
-            {
-                "where": f"{name}: {found['kind']} {title}".strip(),
-                "problems": problems,
-                "warnings": warnings,
-            }
-        )
+        results.append({"where": f"{name}: {found['kind']} {title}".strip(), **vars(judge(found))})
     return results
 
 

@@ -1,12 +1,13 @@
-"""Judging a manifest as the API server would, without one."""
+"""Judging a manifest as the API server and the operator would, without them."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from kvseal_operator.api import names
+from kvseal_operator.api import names, review
 from kvseal_operator.api.crds import SERVICE_NAME, SERVICE_NAME_RULE, crds, schema_of
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
@@ -24,8 +25,22 @@ METADATA = (
 )
 
 
+@dataclass(frozen=True)
+class Verdict:
+    problems: list[str]
+    warnings: list[str]
+
+
 def is_ours(found: Object) -> bool:
     return found["kind"] in KINDS or str(found.get("apiVersion")).startswith(f"{names.GROUP}/")
+
+
+def judge(found: Object) -> Verdict:
+    loaded = load(found)
+    if not isinstance(loaded, SecureInferenceDeployment):
+        return Verdict(loaded if isinstance(loaded, list) else [], [])
+    spec = loaded.spec
+    return Verdict([*review.refusals(spec), *review.mistakes(spec)], review.warnings(spec))
 
 
 def load(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Set
 
 from kvseal.core.keyring import Keyring
-from kvseal_operator.api import names
+from kvseal_operator.api import names, review
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.status import NO_REGION, Frozen, Measurement, Revision, Stable
 from kvseal_operator.manifests import admin_token
@@ -16,8 +16,8 @@ from kvseal_operator.plan.references import all_present, store_now
 
 def plan_revision(plan: Plan, ring: Keyring | None) -> None:
     """Until a spec is known to be good, the revision before it stays, and keeps serving."""
-    if refused := plan.sid.spec.engine.refusal():
-        plan.stall("SettingRefused", f"spec.engine: {refused}")
+    if refused := review.refusals(plan.sid.spec):
+        plan.stall("SettingRefused", "; ".join(refused))
     elif missing := plan.sid.spec.model.missing_tenants():
         plan.stall("AdapterTenantsMissing", "; ".join(missing))
     elif all_present(plan) and (measured := measure(plan)) and ring:

@@ -2,11 +2,16 @@
 
 import contextlib
 import logging
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kvseal.core.errors import ConfigError
+from kvseal.engines import arguments
+from kvseal.engines.arguments import Option
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +29,58 @@ SHARED = "it keeps a cache that all tenants share"
 LOGS = "it would write prompts or outputs to the log"
 TOOLS = "the engine's own calls to a tool are outside every boundary"
 CONFIG_FILE = "a file could hold any refused setting; pass its settings as flags"
+OTHER_WEIGHTS = "it does not load the measured weights"
+UNCHECKED = "kvseal cannot yet check or scrub the state that it keeps"
+NOT_WITH_STORE = "the sealed store does not work with it; serve it without a store"
+
+# Models that no engine serves under kvseal, by the names of their repositories.
+UNSERVED_MODELS = {
+    r"qwen3-(coder-)?next|qwen3\.5|nemotron-(h|3|nano-.*-v2)|granite-4\.0-h|falcon-h1|lfm[23]"
+    r"|kimi-(linear|k3)|[bjmz]amba": f"a Mamba or hybrid model: {UNCHECKED}",
+    r"whisper": f"an encoder-decoder model: {UNCHECKED}",
+}
+
+
+@dataclass(frozen=True)
+class RefusedValue:
+    """A setting that is refused for some of its values."""
+
+    setting: str
+    """A flag, FLAG.KEY for a key of a flag's JSON, or a variable."""
+    matches: Callable[[str], bool]
+    reason: str
+
+
+def one_of(*values: str) -> Callable[[str], bool]:
+    return lambda value: value.lower() in values
+
+
+def other_than(*values: str) -> Callable[[str], bool]:
+    return lambda value: value.lower() not in values
+
+
+def over_one(value: str) -> bool:
+    return _count(value) > 1
+
+
+def given(_: str) -> bool:
+    return True
+
+
+def by_reason(table: Mapping[str, str]) -> dict[str, str]:
+    """Each name's reason, from each reason's names."""
+    return {name: reason for reason, names in table.items() for name in names.split()}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    name: str
+    """The flag, by its full name, or the variable."""
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.what} is refused: {self.reason}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +90,17 @@ class EngineType:
     refused_flags: Mapping[str, str]
     """Each would undo a promise, whatever its value. It comes with the reason."""
     refused_env: Mapping[str, str]
-    short_flags: Mapping[str, str] = field(default_factory=dict)
-    not_abbreviations: Set[str] = frozenset()
-    """Flags in their own right, which only look like the start of a refused one."""
+    refused_values: Sequence[RefusedValue]
+    """The pod has the last word on these, once the engine has worked out its config."""
+    refused_with_store: Sequence[RefusedValue]
+    unserved_models: Mapping[str, str]
+    """Patterns of models' names. Only a model's config can tell for sure."""
+    removed_flags: Mapping[str, str] = field(default_factory=dict)
+    """Guides still give these, and the tested versions stop at them. Each comes with advice."""
+    aliases: Mapping[str, str]
+    """Other names of flags, but for those that are only cut short."""
+    gpu_flags: Sequence[str]
+    """The product of their values is how many GPUs the engine takes."""
     harmless_flags: Set[str]
     """Each takes one value, and says how much the engine does at once or how loudly, never what."""
     harmless_env: Set[str] = frozenset()
@@ -48,15 +113,43 @@ class EngineType:
     def launcher(self) -> str:
         return f"kvseal.engines.{self.package}"
 
-    def refusal(self, args: Sequence[str], env_names: Sequence[str]) -> str | None:
-        """Why an engine may not start with these, or None. It never quotes a value."""
-        for arg in args:
-            if flag := self._refused_flag(arg):
-                return f"the engine flag {flag} is refused: {self.refused_flags[flag]}"
-        for name in env_names:
-            if name in self.refused_env:
-                return f"the engine variable {name} is refused: {self.refused_env[name]}"
-        return None
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """Each known flag's full name. Refused ones come first, so that doubt is a refusal."""
+        rules = (*self.refused_values, *self.refused_with_store)
+        judged = [rule.setting.partition(".")[0] for rule in rules if rule.setting[0] == "-"]
+        flags = (*self.refused_flags, *judged, *self.gpu_flags, *self.removed_flags)
+        names = {flag: flag for flag in flags} | dict(self.aliases)
+        return dict(sorted(names.items(), key=lambda pair: pair[1] not in self.refused_flags))
+
+    def options(self, args: Iterable[str]) -> list[Option]:
+        return arguments.parse(args, self.spellings)
+
+    def refusal(self, args: Sequence[str], env_names: Iterable[str]) -> str | None:
+        """The first setting that is refused by its name, or None. It never quotes a value."""
+        return next(map(str, self._by_name(self.options(args), env_names)), None)
+
+    def refusals(
+        self, args: Sequence[str], env: Mapping[str, str], *, store: bool = False
+    ) -> Iterator[Refusal]:
+        """Every refusal that can be known without the engine and the model."""
+        options = self.options(args)
+        yield from self._by_name(options, env)
+        for rule in (*self.refused_values, *(self.refused_with_store if store else ())):
+            setting = rule.setting
+            value = arguments.value_of(options, setting) if setting[0] == "-" else env.get(setting)
+            if value is not None and rule.matches(value):
+                what = setting if rule.matches is given else f"{setting}={shlex.quote(value)}"
+                yield Refusal(setting.partition(".")[0], what, rule.reason)
+
+    def gpus(self, args: Sequence[str]) -> int:
+        options = self.options(args)
+        return math.prod(_count(arguments.value_of(options, f) or "") for f in self.gpu_flags)
+
+    def why_unserved(self, model: str) -> str | None:
+        """What kind of model its name suggests, if that kind is refused."""
+        kinds = self.unserved_models.items()
+        return next((why for names, why in kinds if re.search(names, model.lower())), None)
 
     def warn_if_untested(self, version: str) -> None:
         if version.partition("+")[0] not in self.tested_versions:
@@ -78,24 +171,18 @@ class EngineType:
                 f"tested with {self.name} {' and '.join(self.tested_versions)}"
             ) from error
 
-    def _refused_flag(self, arg: str) -> str | None:
-        """The refused flag that the engine could take `arg` for.
+    def _by_name(self, options: Iterable[Option], env_names: Iterable[str]) -> Iterator[Refusal]:
+        for flag in dict.fromkeys(option.flag for option in options):
+            if flag in self.refused_flags:
+                yield Refusal(flag, f"the engine flag {flag}", self.refused_flags[flag])
+        for name in env_names:
+            if name in self.refused_env:
+                yield Refusal(name, f"the engine variable {name}", self.refused_env[name])
 
-        Its parser may read `_` as `-`, end a name at `=` or at a dotted key, and complete a name
-        that is cut short.
-        """
-        name = re.split(r"[=.]", arg, maxsplit=1)[0].replace("_", "-")
-        if not arg.startswith("-") or not name.strip("-") or name in self.not_abbreviations:
-            return None
-        if name in self.refused_flags:
-            return name
-        if name.startswith("--"):
-            return next((flag for flag in self.refused_flags if flag.startswith(name)), None)
-        for short, flag in self.short_flags.items():
-            # A one-letter flag may have its value attached, as in -n2.
-            if short.startswith(name) or name[:2] == short:
-                return flag
-        return None
+
+def _count(value: str) -> int:
+    """What is no count is left for the engine to refuse."""
+    return int(value) if re.fullmatch("[0-9]{1,9}", value) else 1
 
 
 def unsupported_by_store(what: str) -> ConfigError:

@@ -1,11 +1,19 @@
-"""SGLang's flags and env names that would undo a promise, whatever their value.
+"""SGLang's settings that would undo a promise, as far as they can be known without SGLang.
 
-What depends on a value, or on the model, is judged in `resolved`.
+The operator asks before it makes a pod. In the pod, the launcher asks again about names, and
+`resolved` judges the values and the model, once SGLang has worked out its settings.
 """
 
 from kvseal.engines import settings
+from kvseal.engines.settings import RefusedValue, by_reason, given, one_of, other_than, over_one
 
-_FLAGS = {
+# The others make weights up, or take them from somewhere that is not the model's folder.
+LOAD_FORMATS = {
+    *("auto", "safetensors", "fastsafetensors", "instanttensor", "pt", "mistral", "layered"),
+    *("bitsandbytes", "sharded_state", "runai_streamer"),
+}
+
+REFUSED_FLAGS = by_reason({
     settings.CONFIG_FILE: "--config",
     settings.SERVED_NAME: "--served-model-name",
     settings.MEASURED: """
@@ -47,25 +55,62 @@ _FLAGS = {
     "it lets a request run its own code in the engine": """
         --enable-custom-logit-processor --trust-request-chat-template
     """,
-    "kvseal cannot yet check or scrub the state that it keeps": """
+    settings.UNCHECKED: """
         --speculative-algorithm --dllm-algorithm --enable-unified-memory --enable-memory-saver
         --enable-page-major-kv-layout --enable-kv-cache-sharding --enable-prefill-cp --kv-canary
         --enable-return-routed-experts --enable-return-indexer-topk
     """,
-}
+})  # fmt: skip
+
+REFUSED_ENV = by_reason({
+    settings.MEASURED: "SGLANG_USE_MODELSCOPE",
+    settings.SOCKET: "SGLANG_GRPC_PORT",
+    settings.ONE_SERVER: "SGLANG_RUST_SERVER",
+    settings.UNSEALED: "SGLANG_CUDA_COREDUMP",
+    settings.LOGS: "DUMPER_ENABLE DUMPER_SERVER_PORT",
+    settings.TOOLS: "EXA_API_KEY",
+})  # fmt: skip
+
+REFUSED_VALUES = (
+    RefusedValue("--load-format", other_than(*LOAD_FORMATS), settings.OTHER_WEIGHTS),
+    RefusedValue("--log-level", one_of("debug"), "SGLang then logs prompts and outputs"),
+    RefusedValue("--grammar-backend", one_of("outlines"), "all tenants would share its cache"),
+    RefusedValue("--is-embedding", given, "SGLang takes no salt for an embedding model"),
+    RefusedValue("--pp-size", over_one, settings.UNCHECKED),
+    RefusedValue("--attn-dp-size", over_one, settings.UNCHECKED),
+    RefusedValue("--attn-cp-size", over_one, settings.UNCHECKED),
+    RefusedValue("--dcp-size", over_one, settings.UNCHECKED),
+)
+
+REFUSED_WITH_STORE = (RefusedValue("--disable-radix-cache", given, settings.NOT_WITH_STORE),)
 
 SGLANG = settings.EngineType(
     name="SGLang",
     tested_versions=("1.0.1",),
-    refused_flags={flag: reason for reason, flags in _FLAGS.items() for flag in flags.split()},
-    refused_env={
-        "SGLANG_USE_MODELSCOPE": settings.MEASURED,
-        "SGLANG_GRPC_PORT": settings.SOCKET,
-        "SGLANG_RUST_SERVER": settings.ONE_SERVER,
-        "SGLANG_CUDA_COREDUMP": settings.UNSEALED,
-        "DUMPER_ENABLE": settings.LOGS,
-        "DUMPER_SERVER_PORT": settings.LOGS,
-        "EXA_API_KEY": settings.TOOLS,
+    refused_flags=REFUSED_FLAGS,
+    refused_env=REFUSED_ENV,
+    refused_values=REFUSED_VALUES,
+    refused_with_store=REFUSED_WITH_STORE,
+    unserved_models={
+        **settings.UNSERVED_MODELS,
+        r"deepseek-v(3\.2|4)|glm-5": f"a model with sparse attention: {settings.UNCHECKED}",
     },
+    removed_flags={
+        "--disable-cuda-graph": "use --disable-decode-cuda-graph and --disable-prefill-cuda-graph",
+        "--enable-dp-attention": "it is now --attn-dp-size, which is refused",
+        "--enable-flashinfer-allreduce-fusion": "use --flashinfer-allreduce-fusion-backend=auto",
+        "--disable-fast-image-processor": "leave it out",
+        "--disable-outlines-disk-cache": "leave it out",
+        "--show-time-cost": "leave it out",
+    },
+    aliases={
+        "--attention-context-parallel-size": "--attn-cp-size",
+        "--attention-data-parallel-size": "--attn-dp-size",
+        "--data-parallel-size": "--dp-size",
+        "--decode-context-parallel-size": "--dcp-size",
+        "--pipeline-parallel-size": "--pp-size",
+        "--tensor-parallel-size": "--tp-size",
+    },
+    gpu_flags=("--tp-size", "--pp-size", "--dp-size"),
     harmless_flags={"--mem-fraction-static", "--max-running-requests", "--log-level-http"},
 )

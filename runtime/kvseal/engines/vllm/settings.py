@@ -1,80 +1,135 @@
-"""The engine flags and env names that would undo a promise, whatever their value.
+"""vLLM's settings that would undo a promise, as far as they can be known without vLLM.
 
-The operator asks before it makes a pod, and the launcher asks again inside it. What depends on a
-value, or on the model, is judged in `resolved`, once vLLM has worked out its config.
+The operator asks before it makes a pod. In the pod, the launcher asks again about names, and
+`resolved` judges the values and the model, once vLLM has worked out its config.
 """
 
 from kvseal.engines import settings
+from kvseal.engines.settings import RefusedValue, by_reason, given, one_of, other_than, over_one
 
-REFUSED_FLAGS: dict[str, str] = {
-    "--config": settings.CONFIG_FILE,
-    "--model": settings.MEASURED,
-    "--served-model-name": settings.SERVED_NAME,
-    "--tokenizer": settings.MEASURED,
-    "--hf-config-path": settings.MEASURED,
-    "--spec-model": settings.MEASURED,
-    "--weight-transfer-config": settings.MEASURED,
-    "--enable-lora": settings.ADAPTERS,
-    "--lora-modules": settings.ADAPTERS,
-    "--default-mm-loras": settings.ADAPTERS,
-    "--host": settings.SOCKET,
-    "--port": settings.SOCKET,
-    "--uds": settings.SOCKET,
-    "--grpc": settings.SOCKET,
-    "--grpc-port": settings.SOCKET,
-    "--api-key": settings.SOCKET,
-    "--ssl-certfile": settings.SOCKET,
-    "--ssl-keyfile": settings.SOCKET,
-    "--api-server-count": settings.ONE_SERVER,
-    "--headless": settings.ONE_SERVER,
-    "--omni": settings.ONE_SERVER,
-    "--data-parallel-multi-port-external-lb": settings.ONE_SERVER,
-    "--nnodes": settings.ONE_POD,
-    "--data-parallel-address": settings.ONE_POD,
-    "--scheduler-cls": settings.HOOK,
-    "--worker-cls": settings.HOOK,
-    "--worker-extension-cls": settings.HOOK,
-    "--middleware": settings.HOOK,
-    "--kv-transfer-config": settings.UNSEALED,
-    "--kv-offloading-size": settings.UNSEALED,
-    "--kv-offloading-backend": settings.UNSEALED,
-    "--ec-transfer-config": settings.UNSEALED,
-    "--kv-events-config": settings.EVENTS,
-    "--ec-events-config": "its events publish the hashes of tenants' media",
-    "--mm-processor-cache-gb": settings.SHARED,
-    "--enable-log-requests": settings.LOGS,
-    "--enable-log-outputs": settings.LOGS,
-    "--no-enable-prompt-tokens-details": "isolation is checked by the count of cached tokens",
-    "--tool-server": settings.TOOLS,
-    "--allowed-local-media-path": "it lets a request read the pod's files",
+# The others make weights up, or take them from somewhere that is not the model's folder.
+LOAD_FORMATS = {
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"),
+    *("bitsandbytes", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
 }
+_RAY = "Ray's workers may run outside this pod; leave it out, and vLLM uses the pod's GPUs"
+_DEBUG = "vLLM then logs prompts and outputs"
+_SUFFIX = "all tenants would share its tree of outputs"
 
-REFUSED_ENV: dict[str, str] = {
-    "VLLM_SERVER_DEV_MODE": "it opens routes that replace weights and run code in the workers",
-    "VLLM_MODEL_REDIRECT_PATH": settings.MEASURED,
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": settings.ADAPTERS,
-    "VLLM_API_KEY": settings.SOCKET,
-    "VLLM_USE_RUST_FRONTEND": settings.ONE_SERVER,
-    "VLLM_ALLOW_INSECURE_SERIALIZATION": "it lets the engine's processes send each other code",
-    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "one tenant could name another's request",
-    "VLLM_ENABLE_RESPONSES_API_STORE": settings.SHARED,
-    "VLLM_MEDIA_CACHE": settings.SHARED,
-    "VLLM_V1_USE_OUTLINES_CACHE": settings.SHARED,
-    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": settings.LOGS,
-}
+REFUSED_FLAGS = by_reason({
+    settings.CONFIG_FILE: "--config",
+    settings.SERVED_NAME: "--served-model-name",
+    settings.MEASURED: "--model --tokenizer --hf-config-path --spec-model --weight-transfer-config",
+    settings.ADAPTERS: "--enable-lora --lora-modules --default-mm-loras",
+    settings.SOCKET: """
+        --host --port --uds --grpc --grpc-port --api-key --ssl-certfile --ssl-keyfile
+    """,
+    settings.ONE_SERVER: """
+        --api-server-count --headless --omni --data-parallel-multi-port-external-lb
+    """,
+    settings.ONE_POD: "--nnodes --data-parallel-address",
+    settings.HOOK: "--scheduler-cls --worker-cls --worker-extension-cls --middleware",
+    settings.UNSEALED: """
+        --kv-transfer-config --kv-offloading-size --kv-offloading-backend --ec-transfer-config
+    """,
+    settings.EVENTS: "--kv-events-config",
+    "its events publish the hashes of tenants' media": "--ec-events-config",
+    settings.SHARED: "--mm-processor-cache-gb",
+    settings.LOGS: "--enable-log-requests --enable-log-outputs",
+    "isolation is checked by the count of cached tokens": "--no-enable-prompt-tokens-details",
+    settings.TOOLS: "--tool-server",
+    "it lets a request read the pod's files": "--allowed-local-media-path",
+})  # fmt: skip
+
+REFUSED_ENV = by_reason({
+    "it opens routes that replace weights and run code in the workers": "VLLM_SERVER_DEV_MODE",
+    settings.MEASURED: "VLLM_MODEL_REDIRECT_PATH",
+    settings.ADAPTERS: "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    settings.SOCKET: "VLLM_API_KEY",
+    settings.ONE_SERVER: "VLLM_USE_RUST_FRONTEND",
+    "it lets the engine's processes send each other code": "VLLM_ALLOW_INSECURE_SERIALIZATION",
+    "one tenant could name another's request": "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION",
+    settings.SHARED: "VLLM_ENABLE_RESPONSES_API_STORE VLLM_MEDIA_CACHE VLLM_V1_USE_OUTLINES_CACHE",
+    settings.LOGS: "VLLM_DEBUG_LOG_API_SERVER_RESPONSE",
+})  # fmt: skip
+
+REFUSED_VALUES = (
+    RefusedValue("--load-format", other_than(*LOAD_FORMATS), settings.OTHER_WEIGHTS),
+    RefusedValue("--distributed-executor-backend", one_of("ray"), _RAY),
+    RefusedValue("--data-parallel-backend", one_of("ray"), _RAY),
+    RefusedValue("--enable-elastic-ep", given, "a rank that joined later would not be checked"),
+    RefusedValue(
+        "--prefix-caching-hash-algo",
+        lambda algorithm: not algorithm.startswith("sha256"),
+        "a collision is a hit on another tenant's block; use sha256",
+    ),
+    RefusedValue(
+        "--speculative-config.model",
+        # It may also name a method, or the measured model's own folder.
+        lambda model: "/" in model and not model.startswith("/kvseal/"),
+        "a separate draft model is not measured",
+    ),
+    RefusedValue("--speculative-config.method", one_of("suffix"), _SUFFIX),
+    RefusedValue("--spec-method", one_of("suffix"), _SUFFIX),
+    RefusedValue("--runner", one_of("draft"), "kvseal serves generation and pooling"),
+    RefusedValue("--diffusion-config", given, "a diffusion model needs a scheduler of its own"),
+    RefusedValue(
+        "--aux-output-config.enabled",
+        one_of("true"),
+        "it keeps each block's outputs outside the KV pool",
+    ),
+    RefusedValue("--no-disable-cascade-attn", given, "one request's blocks would be read for all"),
+    RefusedValue("--log-level", one_of("debug"), _DEBUG),
+    RefusedValue("--logging-config.log_level", one_of("debug"), _DEBUG),
+    RefusedValue("VLLM_LOGGING_LEVEL", one_of("debug"), _DEBUG),
+)
+
+REFUSED_WITH_STORE = (
+    RefusedValue("--pipeline-parallel-size", over_one, settings.NOT_WITH_STORE),
+    RefusedValue("--decode-context-parallel-size", over_one, settings.NOT_WITH_STORE),
+    RefusedValue("--prefill-context-parallel-size", over_one, settings.NOT_WITH_STORE),
+    RefusedValue("--speculative-config", given, settings.NOT_WITH_STORE),
+    RefusedValue("--spec-method", given, settings.NOT_WITH_STORE),
+    RefusedValue("--kv-sharing-fast-prefill", given, settings.NOT_WITH_STORE),
+    RefusedValue("--no-enable-prefix-caching", given, settings.NOT_WITH_STORE),
+    RefusedValue("--runner", one_of("pooling"), settings.NOT_WITH_STORE),
+    RefusedValue("--convert", one_of("embed", "classify"), settings.NOT_WITH_STORE),
+)
 
 VLLM = settings.EngineType(
     name="vLLM",
     tested_versions=("0.32.0", "0.35.0"),
     refused_flags=REFUSED_FLAGS,
     refused_env=REFUSED_ENV,
-    short_flags={
+    refused_values=REFUSED_VALUES,
+    refused_with_store=REFUSED_WITH_STORE,
+    unserved_models=settings.UNSERVED_MODELS,
+    removed_flags={
+        "--task": "use --runner and --convert",
+        "--swap-space": "leave it out",
+        "--guided-decoding-backend": "use --structured-outputs-config.backend",
+    },
+    aliases={
         "-asc": "--api-server-count",
+        "-dc": "--diffusion-config",
+        "-dcp": "--decode-context-parallel-size",
+        "-dp": "--data-parallel-size",
         "-dpa": "--data-parallel-address",
+        "-dpb": "--data-parallel-backend",
         "-dpm": "--data-parallel-multi-port-external-lb",
         "-n": "--nnodes",
+        "-pcp": "--prefill-context-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-sc": "--speculative-config",
+        "-tp": "--tensor-parallel-size",
+        "--disable-prefix-caching": "--no-enable-prefix-caching",
     },
-    not_abbreviations={"-dp"},
+    gpu_flags=(
+        "--tensor-parallel-size",
+        "--pipeline-parallel-size",
+        "--data-parallel-size",
+        "--prefill-context-parallel-size",
+    ),
     harmless_flags={"--gpu-memory-utilization", "--max-num-seqs", "--uvicorn-log-level"},
     harmless_env={"VLLM_LOGGING_LEVEL", "VLLM_CPU_KVCACHE_SPACE"},
 )
