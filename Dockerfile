@@ -11,7 +11,7 @@ ENV PATH=/uv/bin:$PATH VIRTUAL_ENV=/opt/kvseal
 WORKDIR /source
 
 # `uv sync` would ignore a mirror, and choose wheels for this glibc, which an engine's may predate.
-# Another Python needs its own build of cffi's one module, and before 3.11.3, async-timeout.
+# Another Python needs its own build of cffi's one module.
 COPY pyproject.toml uv.lock ./
 ARG ENGINE_PYTHONS="3.11 3.12 3.13 3.14"
 RUN set -eu; \
@@ -21,9 +21,7 @@ RUN set -eu; \
     site=$(echo /opt/kvseal/lib/python3*/site-packages); \
     $pins --no-emit-project > all.txt; \
     $pins --only-emit-package cffi > cffi.txt; \
-    $pins --only-emit-package async-timeout > old.txt; \
     $install -r all.txt; \
-    $install -r old.txt --python-version 3.11.0 --target "$site"; \
     for python in ${ENGINE_PYTHONS}; do \
       $install -r cffi.txt --python-version "$python" --target "/cffi/$python"; \
       cp "/cffi/$python"/_cffi_backend.* "$site"; \
