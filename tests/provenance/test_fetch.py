@@ -70,6 +70,7 @@ def test_a_download_holds_exactly_the_files_that_are_measured(
         "weights": model.weights,
         "tokenizer": model.tokenizer,
         "commit": commit,
+        "size": sum(file.stat().st_size for file in (tmp_path / "out").iterdir()),
     }
     files = {file.name for file in (tmp_path / "out").iterdir()}
     assert files == {"model.safetensors", "config.json", "tokenizer.json"}

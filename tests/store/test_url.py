@@ -1,7 +1,8 @@
 import pytest
 
 from kvseal import ConfigError, SealedCache
-from kvseal.store.redis.url import RedisUrl
+from kvseal.store.connect import named_files
+from kvseal.store.redis.url import OPTIONS, RedisUrl
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,15 @@ def test_a_parsed_url_hides_its_passwords():
     assert "hunter2" not in repr(
         RedisUrl.parse("redis+sentinel://:hunter2@a/main?sentinel_password=hunter2")
     )
+
+
+def test_every_file_that_a_url_names_is_listed_and_nothing_else():
+    options = sorted(name for name in OPTIONS if name.endswith(("file", "certs")))
+    query = "&".join(f"{name}=/my%20files/{name}" for name in options)
+    url = f"rediss+sentinel://a/main?{query}&sentinel_username=/not/a/file&db=1\n"
+    assert sorted(map(str, named_files(url))) == [f"/my files/{name}" for name in options]
+
+
+@pytest.mark.parametrize("url", ["redis://app:secret@cache", "memory://", "cache?password_file=/p"])
+def test_other_urls_name_no_files(url):
+    assert named_files(url) == []

@@ -1,5 +1,7 @@
 """From a store's URL to its back end."""
 
+from pathlib import Path
+
 from kvseal.core.errors import ConfigError
 from kvseal.store.backend import Backend
 from kvseal.store.memory import MemoryBackend
@@ -8,7 +10,7 @@ from kvseal.store.redis.url import RedisUrl
 
 
 def connect(url: str) -> Backend:
-    """A URL that is not valid raises ConfigError. A store that is down does not."""
+    """The back end for a URL. One that is not valid raises ConfigError; an outage does not."""
     if not isinstance(url, str):
         raise ConfigError("the store URL must be a string")
     # A URL that was put in a Secret with `echo` ends in a newline.
@@ -16,3 +18,11 @@ def connect(url: str) -> Backend:
     if url.startswith("memory:"):
         return MemoryBackend.from_url(url)
     return RedisBackend(RedisUrl.parse(url))
+
+
+def named_files(url: str) -> list[Path]:
+    """The files that `connect(url)` would read: none, if that is not a valid Redis URL."""
+    try:
+        return RedisUrl.parse(url.strip()).files
+    except ConfigError:
+        return []

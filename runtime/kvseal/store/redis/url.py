@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import unquote, unquote_to_bytes
@@ -55,7 +55,7 @@ class Tls:
     keyfile: str | None
 
     def context(self) -> ssl.SSLContext:
-        """Made for every new connection, which picks up renewed certificates."""
+        """A context from the files as they are now, so that renewed certificates are picked up."""
         try:
             context = ssl.create_default_context(cafile=self.ca_certs)
             if self.certfile:
@@ -76,6 +76,13 @@ class RedisUrl:
     sentinel_login: Login
     tls: Tls | None
     timeout: float
+
+    @property
+    def files(self) -> list[Path]:
+        """The credential and TLS files that a connection reads."""
+        logins = (*astuple(self.login), *astuple(self.sentinel_login))
+        tls = filter(None, astuple(self.tls) if self.tls else ())
+        return [*(part for part in logins if isinstance(part, Path)), *map(Path, tls)]
 
     @classmethod
     def parse(cls, url: str) -> Self:
