@@ -106,11 +106,7 @@ class Client:
         connection.putrequest(method, path)
         for name, value in [*headers, *(pair for pair in usual.items() if pair[0] not in given)]:
             connection.putheader(name, value)
-        connection.connect()
-        # In one packet. aiohttp tells no handler that has begun of a bad chunk, and it times out.
-        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
         connection.endheaders(data)
-        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
         return connection
 
     def begin_upload(self, body=HELLO, *, headers=(), **kwargs):

@@ -32,7 +32,8 @@ class Exchange(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == "/health":
-            self.reply(200 if self.server.healthy else 503, b"")
+            faulty = (self.server.status or {}).get("fault")
+            self.reply(200 if self.server.healthy and not faulty else 503, b"")
         elif self.path == "/metrics":
             self.reply(200, METRICS)
         elif self.path == "/v1/models" and "X-Request-Id" not in self.headers:  # the gate's own

@@ -27,6 +27,7 @@ def test_status_reports_the_files_now_in_force(own_gate):
         "policy": policy.digest,
         "engine": None,
         "fault": None,
+        "store": None,
         "adapters": None,
         "staleRequests": 0,
         "staleRequestsByTenant": {},

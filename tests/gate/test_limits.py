@@ -8,6 +8,7 @@ import time
 import pytest
 from aiohttp import web
 
+from kvseal.core.policy import TenantPolicy
 from kvseal.gate.ports.connection import Connection
 from kvseal.gate.ports.pool import Pool
 from tests.gate.rig import ACME, COMPLETIONS, POSTED, WHOLE, ZEPHYR, finish, started
@@ -52,6 +53,52 @@ def test_a_tenant_at_its_limit_gets_a_429_and_the_others_are_served(strict):
         release.set()
         assert all(stream.read() for stream in streams)
     eventually(lambda: strict.ask().status == 200)
+
+
+def test_the_policys_caps_apply_at_once_and_a_tenants_own_comes_first(gate):
+    def statuses():
+        return [gate.ask(key=key).status for key in (ACME, ZEPHYR)]
+
+    usual, release = gate.engine.answer, gate.engine.hold_streams()
+    with contextlib.closing(gate.send()) as one, contextlib.closing(gate.send(key=ZEPHYR)) as two:
+        streams = [one.getresponse(), two.getresponse()]
+        gate.engine.answer = usual
+        assert statuses() == [200, 200]
+        gate.set_policy(tenants={"acme": TenantPolicy(max_requests=1)})
+        assert statuses() == [429, 200]
+        assert gate.ask().headers["Retry-After"] == "1"
+        gate.set_policy(max_tenant_requests=1, tenants={"acme": TenantPolicy(max_requests=9)})
+        assert statuses() == [200, 429]
+        release.set()
+        assert all(stream.read().endswith(b"[DONE]\n\n") for stream in streams)
+
+
+def test_a_cap_that_the_policy_raises_brings_the_connections_for_it():
+    with started("--max-tenant-requests", "1", limits={"limits.CONNECTIONS": 4}) as gate:
+        gate.set_policy(tenants={"acme": TenantPolicy(max_requests=6)})
+        release = gate.engine.hold_streams()
+
+        def six_streams_run():
+            with contextlib.ExitStack() as stack:
+                connections = (
+                    stack.enter_context(contextlib.closing(gate.send())) for _ in range(6)
+                )
+                return all(
+                    stack.enter_context(one.getresponse()).status == 200 for one in connections
+                )
+
+        eventually(six_streams_run)
+        release.set()
+
+
+@pytest.mark.parametrize("damage", [b"zz\r\n", b"2\r\nlonger\r\n", b"0\r\nno colon\r\n\r\n"])
+def test_a_damaged_later_chunk_is_a_400(gate, damage):
+    with gate.connect(
+        POSTED + b"Transfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n1\r\n{\r\n"
+    ) as sock:
+        assert sock.recv(100).startswith(b"HTTP/1.1 100")
+        sock.sendall(damage)
+        assert reply_on(sock) == (400, "invalid_json")
 
 
 def test_bodies_in_flight_are_capped_but_a_full_gate_still_takes_anothers_small_one(strict):

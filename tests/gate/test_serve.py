@@ -27,8 +27,10 @@ sys.path.append({str(Path(__file__).parent)!r})
 from stand_in import StandIn
 with open("launched.json", "w") as file:
     json.dump({{"words": sys.argv[1:], "env": dict(os.environ)}}, file)
-StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")), "model")
-signal.pause()
+engine = StandIn(next(word[9:] for word in sys.argv if word.startswith("--socket=")), "model")
+signal.signal(signal.SIGUSR1, lambda *_: setattr(engine, "status", {{"fault": "self-test: a hit"}}))
+while True:
+    signal.pause()
 """
 
 
@@ -108,6 +110,17 @@ def test_the_engine_never_outlives_the_command(words, how, status):
         served.process.send_signal(how)
         assert served.process.wait(60) == status
         eventually(lambda: not is_running(served.engine))
+
+
+def test_an_engines_fault_is_shown_once_with_its_cause(words):
+    with serving(words) as served:
+        os.kill(served.engine, signal.SIGUSR1)
+        fault = "the engine is out of service until it is restarted (self-test: a hit)"
+        eventually(lambda: fault in served.log_text())
+        assert served.admin("/readyz").body.decode().strip() == fault
+        key = Path("state/api-keys/tenant-a").read_text().strip()
+        assert b"self-test" not in served.ask(key=key).body
+        assert served.log_text().count(fault) == 1
 
 
 def test_the_command_fails_when_its_engine_stops(words):

@@ -16,6 +16,7 @@ import uvloop
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.supported import BY_PACKAGE
+from kvseal.gate import origins
 from kvseal.gate.identity import Authenticator
 from kvseal.gate.identity.api_keys import ApiKeys
 from kvseal.gate.identity.header import TrustedHeaders
@@ -52,7 +53,12 @@ def shared_arguments(parser: argparse.ArgumentParser, *, identity_required: bool
     """The flags that `kvseal serve` has too."""
     add = parser.add_argument
     add("--engine", choices=list(BY_PACKAGE), default="vllm", help="(default: %(default)s)")
-    add("--host", type=text, default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
+    add(
+        "--host",
+        type=text,
+        default="127.0.0.1",
+        help="where to listen; :: is every address, of IPv4 too (default: %(default)s)",
+    )
     add("--port", type=port, default=8000, help="for clients (default: 8000)")
     add("--admin-port", type=port, help="for probes and metrics (default: the next port)")
     add("--replica-port", type=port, help="for other replicas (default: after the admin port)")
@@ -67,11 +73,20 @@ def shared_arguments(parser: argparse.ArgumentParser, *, identity_required: bool
         help="a host that the engine may fetch media from (default: inline media only)",
     )
     add(
+        "--allowed-origin",
+        type=origin,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="a site whose pages may call from a browser, or * for any (default: none)",
+    )
+    add(
         "--max-tenant-requests",
         type=count,
         default=Settings.max_tenant_requests,
         metavar="N",
-        help="requests in flight for one tenant (default: %(default)s)",
+        help="requests in flight for one tenant, unless the policy says (default: %(default)s)",
     )
     add(
         "--resume-grace",
@@ -167,6 +182,7 @@ def settings_of(args: argparse.Namespace, engine_socket: Path, *, admin_host: st
         pod_ip=_pod_ip(),
         tls=args.tls,
         media_hosts=frozenset(args.media_host),
+        allowed_origins=frozenset(args.allowed_origin),
         max_tenant_requests=args.max_tenant_requests,
         resume_grace=args.resume_grace,
         drain_timeout=args.drain_timeout,
@@ -249,6 +265,15 @@ def host_name(value: str) -> str:
     if not re.fullmatch(r"[a-z0-9.-]+(:[0-9]+)?", value.lower()):
         raise argparse.ArgumentTypeError("must be a host such as cdn.example.com, or HOST:PORT")
     return value.lower()
+
+
+def origin(value: str) -> str:
+    """An origin as a browser sends it, from how a person would copy it out of the address bar."""
+    value = value.lower().removesuffix("/")
+    if value != origins.ANY and not origins.ORIGIN.fullmatch(value):
+        raise argparse.ArgumentTypeError("must be like https://app.example.com, with no path, or *")
+    usual_port = {"http": ":80", "https": ":443"}.get(value.partition(":")[0], "")
+    return value.removesuffix(usual_port)
 
 
 def port(value: str) -> int:

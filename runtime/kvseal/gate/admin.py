@@ -66,15 +66,11 @@ class Admin:
         return given.isascii() and hmac.compare_digest(digest_of(given), digest_of(self.token))
 
     async def _ready(self, *, tell_why: bool) -> web.Response:
-        gate = self.gate
-        await gate.engine.probe_briefly()
+        await self.gate.engine.probe_briefly()
         try:
-            if gate.drain.begun:
-                raise KvsealError("the gate is draining")
-            gate.require_files()
-            gate.engine.require_healthy()
+            self.gate.require_ready()
         except KvsealError as error:
-            return _text(503, str(error) if tell_why else "not ready")
+            return _text(503, (self.gate.engine.fault or str(error)) if tell_why else "not ready")
         return _text(200, "ready")
 
     async def _status(self) -> web.Response:
@@ -95,6 +91,7 @@ class Admin:
                 "adapters": gate.adapters().digest,
                 "engine": engine,
                 "fault": engine.get("fault") if engine else None,
+                "store": engine.get("store") if engine else None,
                 "staleRequests": stale.total(),
                 "staleRequestsByTenant": {tenant_label(ring, t): n for t, n in stale.items()},
                 "tenantsSeen": tenants.seen,

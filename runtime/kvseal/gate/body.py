@@ -37,7 +37,6 @@ async def _next_chunk(request: web.BaseRequest, due: float) -> bytes:
     except web.RequestPayloadError:
         raise malformed("its chunks are damaged") from None
     except TimeoutError:
-        # aiohttp's C parser also goes silent at a damaged chunk in the middle of a body.
         problem = (
             f"the body paused for {limits.BODY_PAUSE_SECONDS} seconds, "
             f"or came slower than {limits.LEAST_BODY_BYTES_A_SECOND >> 10} KiB a second"

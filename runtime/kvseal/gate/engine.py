@@ -40,6 +40,8 @@ class Engine:
     def __init__(self, socket: Path, model: str, when_healthy: Callable[[], None]) -> None:
         self.may_have_adapters = True
         """False only once the engine has listed the model and nothing else."""
+        self.fault: str | None = None
+        """Why it has taken itself out of service, if it has."""
         self._model, self._when_healthy = model, when_healthy
         self._healthy = False
         self._probing: asyncio.Task[None] | None = None
@@ -113,6 +115,13 @@ class Engine:
                 self._when_healthy()
         self._healthy = healthy
         metrics.ENGINE_UP.set(healthy)
+        self._note_fault(None if healthy else (await self.status() or {}).get("fault"))
+
+    def _note_fault(self, cause: object) -> None:
+        fault = f"the engine is out of service until it is restarted ({cause})" if cause else None
+        if fault and fault != self.fault:
+            log.error("%s; every request gets a 503, and the engine's log has more", fault)
+        self.fault = fault
 
     async def _models(self) -> list[object] | None:
         try:

@@ -12,6 +12,7 @@ from kvseal.gate.screening.screened import Screened
 from kvseal.gate.stored.recorder import Keep
 from kvseal.gate.tenants import Reserve
 
+HEALTH = "/health"
 NO_BODY = Screened()
 
 
@@ -30,7 +31,7 @@ class Exchange:
     def __init__(self, request: web.BaseRequest, routes: Routes) -> None:
         self.request, self.path, self.access = request, request.rel_url.raw_path, Access()
         self.stored_id = routes.stored_id(self.path)
-        if self.stored_id or self.path in routes.served:
+        if self.stored_id or self.path in routes.served or self.path == HEALTH:
             self.access.route = STORED if self.stored_id else self.path
         self.while_connected = contextlib.AsyncExitStack()
         """Closed when this client has been answered, or has left."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.drain import Drain
@@ -14,12 +15,14 @@ from kvseal.gate.resume.resumption import Resumption
 from kvseal.gate.revocation import Revocation
 from kvseal.gate.screening.routes import Routes
 from kvseal.gate.screening.workers import Workers
+from kvseal.gate.settings import Settings
 from kvseal.gate.stored.responses import StoredResponses
 from kvseal.gate.tenants import Tenants
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
+    settings: Settings
     pod: Pod
     authenticator: Authenticator
     revocation: Revocation
@@ -40,6 +43,13 @@ class Gate:
         self.pod.policy()
         self.adapters()
         self.authenticator.check()
+
+    def require_ready(self) -> None:
+        """Raise KvsealError, with the cause, unless new requests should be sent here."""
+        if self.drain.begun:
+            raise KvsealError("the gate is draining")
+        self.require_files()
+        self.engine.require_healthy()
 
     async def sweep(self) -> None:
         """Drop what has expired, and what the policy or the keyring no longer allows."""

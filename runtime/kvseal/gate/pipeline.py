@@ -10,14 +10,15 @@ from aiohttp import web
 
 from kvseal.core.binder import Binder
 from kvseal.core.boundary import tenant_label
-from kvseal.gate import body
-from kvseal.gate.exchange import NO_BODY, Exchange
+from kvseal.core.errors import KvsealError
+from kvseal.gate import body, origins
+from kvseal.gate.exchange import HEALTH, NO_BODY, Exchange
 from kvseal.gate.handler import Stage
 from kvseal.gate.parts import Gate
 from kvseal.gate.ports.pool import Group
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
 from kvseal.gate.refusal import blocked, unauthenticated, unavailable
-from kvseal.gate.relay import EVENTS, in_pieces, relay, whole
+from kvseal.gate.relay import EVENTS, empty, in_pieces, relay, whole
 from kvseal.gate.replicas import LAST_EVENT, TENANT
 from kvseal.gate.resume import resumption
 from kvseal.gate.salting import Caller, Generation, SignedSalt, salt_of
@@ -25,6 +26,27 @@ from kvseal.gate.screening.routes import MODELS, RESPONSES
 from kvseal.gate.stored.recorder import ResponseRecorder
 
 Reply = web.StreamResponse
+
+
+async def allow_origin(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Let an allowed web page read the reply, and answer its preflight, which has no key."""
+    request, allowed = exchange.request, gate.settings.allowed_origins
+    exchange.access.reply_headers |= origins.reply_headers(request, allowed)
+    if not origins.is_preflight(request):
+        return None
+    exchange.access.reply_headers |= origins.preflight_headers(request, allowed)
+    return empty(204, exchange.access)
+
+
+async def answer_health(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Tell anyone whether the gate is ready, and nothing more."""
+    if exchange.path != HEALTH or exchange.request.method not in ("GET", "HEAD"):
+        return None
+    try:
+        gate.require_ready()
+    except KvsealError:
+        return empty(503, exchange.access)
+    return empty(200, exchange.access)
 
 
 async def refuse_if_draining(gate: Gate, exchange: Exchange) -> None:
@@ -63,7 +85,9 @@ async def resume_stream(gate: Gate, exchange: Exchange) -> Reply | None:
 
 async def admit(gate: Gate, exchange: Exchange) -> None:
     """Count the request, and then its body, against its tenant's limits."""
-    exchange.while_in_flight.enter_context(gate.tenants.admit(exchange.tenant))
+    own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
+    admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
+    exchange.while_in_flight.enter_context(admitted)
     holding = gate.tenants.holding_body(exchange.tenant)
     exchange.reserve = exchange.while_body_held.enter_context(holding)
 
@@ -174,6 +198,8 @@ async def answer_replica(gate: Gate, exchange: Exchange) -> Reply:
 
 
 FOR_CLIENTS: tuple[Stage, ...] = (
+    allow_origin,
+    answer_health,
     refuse_if_draining,
     identify,
     find_route,

@@ -62,6 +62,12 @@ async def _error_in(reply: aiohttp.ClientResponse) -> bytes:
     raise Refusal(reply.status, "error_too_large", f"the engine refused this request, {problem}")
 
 
+def empty(status: int, access: Access) -> web.Response:
+    """A reply of the gate's own that has no body."""
+    access.status, access.outcome = status, "answered"
+    return web.Response(status=status, headers=access.reply_headers)
+
+
 async def in_pieces(
     request: web.BaseRequest, content_type: str, access: Access, *parts: bytes
 ) -> web.StreamResponse:

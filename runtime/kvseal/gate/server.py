@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from kvseal.core.errors import ConfigError
 from kvseal.core.mounted import Mounted
 from kvseal.core.pod import Pod
+from kvseal.core.policy import Policy
 from kvseal.gate import limits, metrics, pipeline
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.admin import Admin
@@ -80,6 +82,7 @@ async def serve(
             engine.probe,
             _file_watch(authenticator, gate),
             gate.sweep,
+            functools.partial(_follow_caps, gate),
             clients.sweep,
             admins.sweep,
             *([tls.refresh] if tls else []),
@@ -110,12 +113,13 @@ def _assemble(
     replicas = Replicas(settings.pod_ip, settings.replica_port, replica_tls)
     for part in (workers, replicas):
         stack.push_async_callback(part.close)
-    connections = Pool(client_capacity(settings.max_tenant_requests))
+    connections = Pool(client_capacity(_largest_cap(settings, pod.policy())))
     metrics.CONNECTIONS.set_function(connections.__len__)
-    drain, tenants = Drain(), Tenants(settings.max_tenant_requests)
+    drain, tenants = Drain(), Tenants()
     revocation = Revocation(pod, authenticator)
     streams = Streams(pod, drain, revocation, settings.resume_grace)
     return Gate(
+        settings=settings,
         pod=pod,
         authenticator=authenticator,
         revocation=revocation,
@@ -130,6 +134,17 @@ def _assemble(
         connections=connections,
         drain=drain,
     )
+
+
+def _largest_cap(settings: Settings, policy: Policy) -> int:
+    own = (tenant.max_requests or 0 for tenant in policy.tenants.values())
+    return max(policy.max_tenant_requests or settings.max_tenant_requests, max(own, default=0))
+
+
+async def _follow_caps(gate: Gate) -> None:
+    """Keep enough connections for the policy's caps on requests, which may have been raised."""
+    with contextlib.suppress(ConfigError):
+        gate.connections.capacity = client_capacity(_largest_cap(gate.settings, gate.pod.policy()))
 
 
 def _adapters(file: Path | None) -> Callable[[], AdapterTenants]:

@@ -20,6 +20,8 @@ class Settings:
     tls: Path | None = None
     adapter_tenants: Path | None = None
     media_hosts: frozenset[str] = frozenset()
+    allowed_origins: frozenset[str] = frozenset()
     max_tenant_requests: int = limits.TENANT_REQUESTS
+    """For each tenant that the policy gives no cap."""
     resume_grace: float = 60
     drain_timeout: float = 300

@@ -30,8 +30,7 @@ class ByteCounts:
 
 
 class Tenants:
-    def __init__(self, max_requests: int) -> None:
-        self._max_requests = max_requests
+    def __init__(self) -> None:
         self._requests: Counter[str] = Counter()
         self._generations: Counter[Generation] = Counter()
         self._bodies = ByteCounts()
@@ -49,9 +48,10 @@ class Tenants:
     def has_seen(self, tenant: str) -> bool:
         return hash(tenant) in self._seen
 
-    def admit(self, tenant: str) -> contextlib.AbstractContextManager[None]:
-        if self._requests[tenant] >= self._max_requests:
-            raise too_many(f"{self._max_requests} requests")
+    def admit(self, tenant: str, most: int) -> contextlib.AbstractContextManager[None]:
+        """Count a request for this block, unless the tenant already has `most`."""
+        if self._requests[tenant] >= most:
+            raise too_many(f"{most} requests" if most > 1 else "1 request")
         return _counted(self._requests, tenant)
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any, Protocol, cast
 
 from aiohttp import StreamReader, web
+from aiohttp.http import RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD
 
 from kvseal.gate import limits
@@ -102,6 +103,7 @@ class Connection(web.RequestHandler):
     def _parse(self, piece: bytes) -> None:
         before = self._progress()
         super().data_received(piece)
+        self._fail_damaged_body()
         size = self._head_bytes + len(piece)
         if self._progress() != before:
             size, self._head_began = size if len(self._messages) > 1 else 0, None
@@ -113,6 +115,12 @@ class Connection(web.RequestHandler):
         elif size != self._head_bytes:
             self._head_bytes = size
             self._observer.head_changed(self, size)
+
+    def _fail_damaged_body(self) -> None:
+        """Tell a body's reader of a damaged chunk. aiohttp's C parser would leave it waiting."""
+        damaged = self._messages and not isinstance(self._messages[-1][0], RawRequestMessage)
+        if damaged and not self._body.is_eof():
+            self._body.set_exception(web.RequestPayloadError("a chunk is damaged"))
 
     def _progress(self) -> tuple[int, int, bool]:
         if self._messages:

@@ -6,6 +6,7 @@ finishes one could use up every descriptor. Here each is counted from the moment
 
 import asyncio
 import contextlib
+import ipaddress
 import os
 import socket
 import ssl
@@ -46,7 +47,15 @@ async def listening(
 
 
 def _bound(host: str, port: int, stack: contextlib.ExitStack) -> list[socket.socket]:
+    """A socket for each of the host's addresses. `::` is every address, of IPv4 too."""
     try:
+        if host == "::":
+            dual = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if dual else socket.AF_INET
+            every = socket.create_server(
+                ("", port), family=family, backlog=BACKLOG, dualstack_ipv6=dual
+            )
+            return [stack.enter_context(every)]
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         families = {address: family for family, *_, address in found}
         return [
@@ -56,6 +65,14 @@ def _bound(host: str, port: int, stack: contextlib.ExitStack) -> list[socket.soc
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(f"cannot listen on {host}:{port}: {cause}") from None
+
+
+def source_of(address: str) -> str:
+    """What a client's connections are counted under: one IPv6 client can have a whole /64."""
+    if ":" not in address:
+        return address
+    parsed = ipaddress.IPv6Address(address)
+    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
 
 
 class _Listener:
@@ -87,7 +104,7 @@ class _Listener:
                 self._pause = self._loop.call_later(PAUSE_SECONDS, self.start)
                 return
             connection = Connection(self._server, self._pool, sock)
-            if self._pool.add(connection, address):
+            if self._pool.add(connection, source_of(address)):
                 self._opening.add(task := self._loop.create_task(self._open(connection, sock)))
                 task.add_done_callback(self._opening.discard)
             else:
