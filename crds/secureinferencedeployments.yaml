@@ -256,8 +256,8 @@ spec:
                     description: The engine's requests and limits, GPUs included. /dev/shm counts against
                       its memory.
                   volumeMounts:
-                    description: Where the engine sees volumes of `podTemplate`. What they hold is not
-                      measured.
+                    description: Where the engine sees volumes of `podTemplate`. A ConfigMap's files are
+                      in the revision.
                     items:
                       properties:
                         name:
@@ -1227,6 +1227,9 @@ spec:
                   settings:
                     description: A digest of the engine's settings, and of which Secret holds identities.
                     type: string
+                  configMaps:
+                    type: string
+                    description: A digest of what the engine can read from mounted ConfigMaps.
                   store:
                     properties:
                       url:
@@ -1263,6 +1266,7 @@ spec:
                 type: object
                 description: That revision's pod template, kept so that a new operator restarts no pod.
               stable:
+                description: What the other pods run while a canary is held.
                 properties:
                   revision:
                     properties:
@@ -1331,6 +1335,9 @@ spec:
                       settings:
                         description: A digest of the engine's settings, and of which Secret holds identities.
                         type: string
+                      configMaps:
+                        type: string
+                        description: A digest of what the engine can read from mounted ConfigMaps.
                       store:
                         properties:
                           url:
@@ -1352,11 +1359,110 @@ spec:
                         type: string
                     required: *id003
                     type: object
-                required:
+                required: &id004
                 - revision
                 - podTemplate
                 type: object
-                description: What the other pods run while a canary is held.
+              previous:
+                description: What the pods that a rollout has yet to replace run. Reverting to it keeps
+                  them.
+                items:
+                  description: A revision, and the template that its pods were made from.
+                  properties:
+                    revision:
+                      properties:
+                        uri:
+                          description: The model's uri, as the spec gave it.
+                          type: string
+                        commit:
+                          type: string
+                          description: The hub commit that it stood for.
+                        weightsSha256:
+                          description: As `kvseal fingerprint` prints it.
+                          type: string
+                        tokenizerSha256:
+                          description: As `kvseal fingerprint` prints it.
+                          type: string
+                        sizeBytes:
+                          type: integer
+                          description: The size of its files, if each pod downloads them and a Job has
+                            measured them.
+                        adapters:
+                          items:
+                            properties:
+                              name:
+                                type: string
+                              uri:
+                                type: string
+                              commit:
+                                type: string
+                              weightsSha256:
+                                type: string
+                              sizeBytes:
+                                type: integer
+                            required: *id001
+                            type: object
+                          type: array
+                        image:
+                          description: The engine's image, as the spec gave it.
+                          type: string
+                        imageDigest:
+                          description: What that stood for. Pods run the image by this digest.
+                          type: string
+                        nodeRegion:
+                          type: string
+                          description: The region label of the node that measured.
+                        restart:
+                          type: string
+                          description: The last request to restart.
+                        measuredAt:
+                          format: date-time
+                          type: string
+                        id:
+                          description: On pods, as the label kvseal.io/revision, and in every store key.
+                          type: string
+                        model:
+                          description: The name that clients ask for.
+                          type: string
+                        engine:
+                          default: vLLM
+                          description: The engine's type.
+                          type: string
+                        region:
+                          description: Cached state is never used outside it.
+                          type: string
+                        zone:
+                          type: string
+                        settings:
+                          description: A digest of the engine's settings, and of which Secret holds identities.
+                          type: string
+                        configMaps:
+                          type: string
+                          description: A digest of what the engine can read from mounted ConfigMaps.
+                        store:
+                          properties:
+                            url:
+                              type: string
+                            secretName:
+                              type: string
+                            location:
+                              type: string
+                              description: A digest of the Secret's URL without its login.
+                          type: object
+                      required: *id002
+                      type: object
+                    podTemplate:
+                      properties:
+                        inputs:
+                          description: A digest of the parts of the spec that it was made from.
+                          type: string
+                        text:
+                          type: string
+                      required: *id003
+                      type: object
+                  required: *id004
+                  type: object
+                type: array
               retired:
                 description: Earlier revisions whose purge has not ended.
                 items:

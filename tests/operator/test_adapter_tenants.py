@@ -51,7 +51,7 @@ def stored(simulated, monkeypatch):
         return template
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("kvseal_operator.plan.revision.pod_template", without_flag)
+        earlier.setattr("kvseal_operator.plan.draft.pod_template", without_flag)
         simulated.deploy(model=legal("*"))
     found = simulated.get(SID)
     simulated.server.replace(found | {"status": found["status"] | {"adapters": {}}})

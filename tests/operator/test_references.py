@@ -71,5 +71,6 @@ def test_what_no_pod_would_wait_for_need_not_exist(simulated, spec):
 )
 def test_a_malformed_volume_does_not_stop_the_switch(simulated, source):
     simulated.deploy()
+    simulated.server.refusals = dict.fromkeys(["Deployment", "Job"], "the volume is malformed")
     simulated.edit(**mounting(**source), cache={"enabled": False})
     simulated.confirmed(enabled=False)

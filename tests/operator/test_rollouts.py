@@ -109,6 +109,81 @@ def test_with_no_spare_room_a_bad_model_costs_one_pod_and_reverting_heals(space)
         assert space.ready()["readyReplicas"] == 3
 
 
+NO_ROOM = {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def stall(space, **spec):
+    """Roll out a model that does not load, and return its revision."""
+    before = space.revision
+    space.edit(model=model("unloadable"), **spec)
+    space.until(lambda: space.revision != before)
+    space.reaches("Stalled", "PodFailing")
+    space.run(10)
+    return space.revision
+
+
+def test_reverting_a_stalled_rollout_keeps_the_pods_that_still_serve_and_their_caches(space):
+    red = space.deploy(replicas=3, rollout=NO_ROOM, cache={"store": None})["revision"]["id"]
+    for replica in space.node.serving():
+        replica.ask("acme", "warm")
+    with space.traffic():
+        given_up = [stall(space), stall(space, zone="b")]
+        survivors, jobs = space.node.serving(), len(space.node.jobs_run)
+        space.start_operator(Installation("kvseal:newer"))
+        space.edit(model=model("red"), zone=None)
+        status = space.ready()
+    assert (status["revision"]["id"], status["readyReplicas"], status["previous"]) == (red, 3, [])
+    assert [one.ask("acme", "warm")["hit"] for one in space.node.serving()] == [True, True, False]
+    assert (space.node.serving()[:2], len(space.node.jobs_run)) == (survivors, jobs)
+    assert [line["details"]["revision"] for line in space.audit("RolloutReverted")] == given_up[1:]
+    space.until(lambda: not space.status["retired"])
+    assert {purge["spec"]["revision"] for purge in space.list("CachePurge")} == set(given_up)
+
+
+def test_a_revision_that_was_given_up_never_comes_back_under_its_id(space):
+    space.node.room = 1
+    red, tried = space.deploy()["revision"]["id"], []
+    for _ in range(2):
+        space.edit(engine={"args": ["--dtype=half"]})
+        space.reaches("Reconciling", "Unschedulable")
+        tried.append(space.revision)
+        space.edit(engine={"args": None})
+        space.ended_purge(revision=tried[-1])
+    assert len({red, *tried}) == 3
+
+
+def test_a_revert_after_the_last_old_pod_was_told_to_stop_is_a_new_revision(space):
+    red = space.deploy(rollout=NO_ROOM)["revision"]["id"]
+    (replica,) = space.node.serving()
+    replica.in_flight.append(replica.entry("acme", "long"))
+    stall(space)
+    space.edit(model=model("red"))
+    assert space.ready()["revision"]["id"] != red
+
+
+def test_reverting_a_setting_of_the_pods_keeps_them_though_the_operator_is_newer(space):
+    space.node.room = 1
+    space.deploy()
+    before = space.lifetimes()
+    space.start_operator(Installation("kvseal:newer"))
+    space.edit(engine={"resources": {"limits": {"nvidia.com/gpu": 8}}})
+    space.reaches("Reconciling", "Unschedulable")
+    space.edit(engine={"resources": None})
+    space.ready()
+    assert space.lifetimes() == before
+
+
+def test_a_promotion_that_stalls_can_be_reverted_too(space):
+    space.node.room = 3
+    red = space.deploy(replicas=2, rollout={"canary": True})["revision"]["id"]
+    before = space.lifetimes()
+    stall(space)
+    space.plugin("promote", "chat")
+    space.run(10)
+    space.edit(model=model("red"))
+    assert (space.ready()["revision"]["id"], space.lifetimes()) == (red, before)
+
+
 def test_a_canary_holds_at_one_pod_until_it_is_promoted_or_reverted(space):
     red = space.deploy(replicas=2, rollout={"canary": True})["revision"]["id"]
     stable = space.lifetimes()

@@ -101,7 +101,7 @@ class Engine(Model):
     resources: Resources | None = None
     """The engine's requests and limits, GPUs included. /dev/shm counts against its memory."""
     volume_mounts: list[VolumeMount] = Field(default_factory=list, max_length=32)
-    """Where the engine sees volumes of `podTemplate`. What they hold is not measured."""
+    """Where the engine sees volumes of `podTemplate`. A ConfigMap's files are in the revision."""
 
     @property
     def kind(self) -> EngineType:

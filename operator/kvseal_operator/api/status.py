@@ -92,6 +92,8 @@ class Revision(Measurement):
     zone: str | None = None
     settings: str
     """A digest of the engine's settings, and of which Secret holds identities."""
+    config_maps: str | None = None
+    """A digest of what the engine can read from mounted ConfigMaps."""
     store: StoreRef | None = None
 
 
@@ -101,7 +103,9 @@ class Frozen(Report):
     text: str
 
 
-class Stable(Report):
+class Snapshot(Report):
+    """A revision, and the template that its pods were made from."""
+
     revision: Revision
     pod_template: Frozen
 
@@ -168,8 +172,10 @@ class Status(Report):
     """The revision that is running, or is being rolled out."""
     pod_template: Frozen | None = None
     """That revision's pod template, kept so that a new operator restarts no pod."""
-    stable: Stable | None = None
+    stable: Snapshot | None = None
     """What the other pods run while a canary is held."""
+    previous: list[Snapshot] = Field(default_factory=list)
+    """What the pods that a rollout has yet to replace run. Reverting to it keeps them."""
     retired: list[Retired] = Field(default_factory=list)
     """Earlier revisions whose purge has not ended."""
     outdated_pods: list[str] = Field(default_factory=list)
@@ -201,3 +207,9 @@ class Status(Report):
     """CachePurges that the operator is about to create."""
     last_purge: LastPurge | None = None
     """The name, outcome, count and time of the CachePurge that ended last."""
+
+    @property
+    def newest(self) -> Snapshot | None:
+        if not (self.revision and self.pod_template):
+            return None
+        return Snapshot(revision=self.revision, pod_template=self.pod_template)

@@ -8,8 +8,9 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.cluster.api import Api
 from kvseal_operator.cluster.gates import ask_gates
+from kvseal_operator.manifests.config_maps import copies
 from kvseal_operator.plan.decide import child_names
-from kvseal_operator.plan.observed import Name, Observed, is_running, label, owners
+from kvseal_operator.plan.observed import Name, Observed, is_running, label, name_of, owners
 from kvseal_operator.plan.references import references
 
 # A volume may give any text as a name, and the API server answers some with an error.
@@ -37,7 +38,11 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
         return api.list(kind, namespace, labelSelector=f"{names.PART_OF}={sid.metadata.name}")
 
     # Owners before what they make, so that a pod is never missed between the two.
-    named = _existing(api, namespace, wanted)
+    named = {("ConfigMap", name_of(found)): found for found in labelled("ConfigMap")}
+    named |= _existing(api, namespace, [key for key in wanted if key not in named])
+    # A copy's name is known only now, and something else may have it.
+    copied = [("ConfigMap", copy.name) for copy in copies(sid, named)]
+    named |= _existing(api, namespace, [key for key in copied if key not in named])
     purges = purges_of(api, namespace, sid.metadata.name)
     # To answer this, an API server may read every ReplicaSet in the namespace.
     purging = any(not purge.status.outcome for purge in purges)

@@ -8,6 +8,7 @@ from kvseal_operator.manifests import mounted, serving
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan import purges
 from kvseal_operator.plan.conditions import conditions
+from kvseal_operator.plan.config_maps import prune_copies
 from kvseal_operator.plan.confirmation import confirm
 from kvseal_operator.plan.deletion import plan_deletion
 from kvseal_operator.plan.faults import report_faults
@@ -101,6 +102,7 @@ def _serve(plan: Plan, spare: Keyring) -> None:
         plan.wait("MakingKeys", "the keyring is being made")
     purges.create_purges(plan)
     purges.keep_history(plan)
+    prune_copies(plan)
     wanted = {(child["kind"], name_of(child)) for child in plan.children}
     for kind in PRUNED_KINDS if plan.status.revision else ():
         plan.deletions += [

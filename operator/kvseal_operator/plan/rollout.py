@@ -38,6 +38,8 @@ def plan_rollout(plan: Plan) -> None:
         plan.wait(
             "CanaryHeld", f"one pod serves revision {revision.id}; run `{promote}`, or revert"
         )
+    else:
+        plan.report(previous=[])
     _describe_pods(plan)
     _report_changed_files(plan, revision)
 

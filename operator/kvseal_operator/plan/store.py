@@ -55,12 +55,9 @@ def note_store_files(plan: Plan) -> None:
     status = plan.status
     in_use = {found.store for found in (*plan.live_revisions, *status.retired)}
     files = {one.store: one for one in status.store_files if one.store in in_use}
-    running = [(status.stable.revision, status.stable.pod_template)] if status.stable else []
-    if status.revision and status.pod_template:
-        running.append((status.revision, status.pod_template))
-    for revision, template in running:
-        if revision.store and (url := _url(plan, revision.store)):
-            files[revision.store] = _files(revision.store, url, template)
+    for live in filter(None, (status.stable, status.newest)):
+        if (store := live.revision.store) and (url := _url(plan, store)):
+            files[store] = _files(store, url, live.pod_template)
     plan.report(store_files=[one for one in files.values() if one.mounts])
 
 

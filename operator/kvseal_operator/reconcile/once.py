@@ -18,13 +18,14 @@ from kvseal_operator.cluster.observe import observe, purges_of
 from kvseal_operator.cluster.reporting import hold, publish
 from kvseal_operator.cluster.watch import Key
 from kvseal_operator.manifests.common import Installation
+from kvseal_operator.manifests.mounted import policy_name
 from kvseal_operator.plan.decide import conclude, decide
-from kvseal_operator.plan.observed import Observed
+from kvseal_operator.plan.observed import Observed, name_of
 from kvseal_operator.plan.plan import Obstacle, Plan, Record
 from kvseal_operator.plan.purge import Ended, update
 from kvseal_operator.reconcile import metrics
 
-# Nothing tells us when a user's Secret or a model's file changes, so each resource is looked at
+# Nothing tells us when a user's Secret, ConfigMap or model changes, so each resource is looked at
 # again this often, or less often where there are so many that the API server would feel it.
 RESYNC_SECONDS = 30
 RESYNCS_A_SECOND = 3
@@ -87,8 +88,8 @@ class Reconciler:
 
     def _act(self, plan: Plan, memory: Memory) -> None:
         # The policy and the nudges go first and last whatever else fails: they are the kill switch.
-        refusal, failure = None, None
-        for child in sorted(plan.children, key=lambda child: child["kind"] != "ConfigMap"):
+        refusal, failure, policy = None, None, policy_name(plan.sid.metadata.name)
+        for child in sorted(plan.children, key=lambda child: name_of(child) != policy):
             try:
                 memory.children.ensure(child, plan.observed)
             except ApiError as error:

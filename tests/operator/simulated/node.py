@@ -13,6 +13,7 @@ from kvseal.core.errors import KvsealError
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError
+from kvseal_operator.manifests.volumes import mounted_by
 from kvseal_operator.plan.observed import is_ready, name_of, owners
 from tests.operator.simulated.deployments import is_stopping, make_pod, roll, stop
 from tests.operator.simulated.replica import Replica
@@ -119,9 +120,22 @@ class Node:
             name, revision = name_of(pod), env["KVSEAL_REVISION"]
             adapters = _flag(pod["spec"]["containers"][1], "--adapter-tenants") or ""
             self.replicas[name] = Replica(name, revision, model, store, adapters.rpartition("/")[2])
+            self.replicas[name].mounted = self._config_files(pod["spec"])
             self._refresh(pod, now)
         conditions = [{"type": "Ready", "status": ready}]
         return {"phase": "Running", "conditions": conditions, "containerStatuses": statuses}
+
+    def _config_files(self, spec):
+        """What the engine reads from the user's ConfigMaps as it starts, by path."""
+        files, mounts = {}, spec["containers"][0]["volumeMounts"]
+        for volume in mounted_by(mounts, spec["volumes"]):
+            for part in volume.get("projected", {}).get("sources", [volume]):
+                if (source := part.get("configMap")) and not volume["name"].startswith("kvseal-"):
+                    found = self._server.objects["ConfigMap"][source["name"]]
+                    data = found["data"] | found.get("binaryData", {})
+                    items = source.get("items") or [{"key": key, "path": key} for key in data]
+                    files |= {item["path"]: data[item["key"]] for item in items}
+        return files
 
     def _load(self, spec, env):
         fetches = [
