@@ -1,7 +1,9 @@
 """The store: what status says of it, and how a Job reaches it."""
 
 import pytest
+from prometheus_client import REGISTRY
 
+from kvseal_operator.reconcile import metrics
 from tests.operator.space import SHARED_STORE, SID
 
 WRONG = "redis://kv-store.default:6378"
@@ -78,3 +80,23 @@ def test_a_purge_gets_the_files_that_the_url_names_after_the_spec_has_dropped_th
         {"name": name, "mountPath": f"/{name}", "readOnly": True} for name in names[:2]
     ]
     space.until(lambda: not space.status["retired"] and not space.status["storeFiles"])
+
+
+def test_an_unverified_purge_names_its_resource_in_a_metric_that_outlives_it(space):
+    def last_unverified():
+        labels = {"namespace": space.name, "resource": "chat"}
+        return REGISTRY.get_sample_value(
+            "kvseal_operator_purge_unverified_timestamp_seconds", labels
+        )
+
+    metrics.UNVERIFIED.clear()
+    space.deploy()
+    space.purge(all=True)
+    space.ended_purge(all=True)
+    assert last_unverified() is None
+    space.node.stores_down.add(SHARED_STORE)
+    deleted = space.now.timestamp()
+    space.delete(SID)
+    space.until(lambda: not space.get(SID))
+    space.run(5)
+    assert deleted < last_unverified() < space.now.timestamp()

@@ -1,9 +1,8 @@
 """The store, as the pods find it, and the files that a Job needs to reach it as they do."""
 
 import json
-from pathlib import PurePosixPath
-from urllib.parse import unquote
 
+from kvseal.store.connect import named_files
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.status import Frozen, Revision, StoreFiles, StoreRef, StoreStatus
@@ -69,9 +68,7 @@ def _url(plan: Plan, store: StoreRef) -> str | None:
 
 def _files(store: StoreRef, url: str, template: Frozen) -> StoreFiles:
     """Only the mounts that hold a file which an option of the URL names."""
-    options = url.strip().partition("?")[2].split("&")
-    paths = [PurePosixPath(unquote(option.partition("=")[2])) for option in options]
-    pod = json.loads(template.text)["spec"]
+    paths, pod = named_files(url), json.loads(template.text)["spec"]
     mounts: list[Object] = [
         mount | {"readOnly": True}
         for mount in volumes.engine_of(pod)["volumeMounts"]

@@ -1,6 +1,7 @@
 """The operator's metrics: its own work, and each resource as it was last decided."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import get_args
 
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram
@@ -19,6 +20,12 @@ RESOURCES = Gauge(
 RECONCILES = Counter("kvseal_operator_reconciles", "Reconciles, by how they ended.", ["result"])
 SECONDS = Histogram("kvseal_operator_reconcile_seconds", "How long a reconcile takes.")
 PURGES = Counter("kvseal_operator_purges", "Purges that have ended.", ["outcome"])
+# A gauge, since an alert would miss a new counter's first increase. It outlives its resource.
+UNVERIFIED = Gauge(
+    "kvseal_operator_purge_unverified_timestamp_seconds",
+    "When a purge of a resource last ended unverified.",
+    ["namespace", "resource"],
+)
 
 # They start at zero, or an alert on their increase would miss the first.
 _ENDINGS = {f"Purge{outcome}": PURGES.labels(outcome) for outcome in get_args(Outcome)}
@@ -34,7 +41,9 @@ GAUGES = {
 Reading = tuple[str, dict[str, str], float]
 
 
-def count_event(reason: str) -> None:
+def count_event(key: Key, reason: str, now: datetime) -> None:
+    if reason == "PurgeUnverified":
+        UNVERIFIED.labels(*key).set(now.timestamp())
     if ending := _ENDINGS.get(reason):
         ending.inc()
 

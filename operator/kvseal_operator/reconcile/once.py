@@ -117,8 +117,9 @@ class Reconciler:
         now: datetime,
     ) -> Object | None:
         written = publish(self._api, resource, status, records, now)
+        name = resource.spec.target if isinstance(resource, CachePurge) else resource.metadata.name
         for record in records:
-            metrics.count_event(record.reason)
+            metrics.count_event((resource.metadata.namespace, name), record.reason, now)
         return written
 
     def _forget(self, key: Key, now: datetime) -> float | None:
