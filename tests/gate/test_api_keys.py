@@ -59,6 +59,38 @@ def test_anything_but_one_known_key_is_a_401_in_openais_shape(gate, values):
     assert not gate.engine.received
 
 
+@pytest.mark.parametrize(
+    ("authorization", "key"),
+    [
+        (f"Bearer {ACME}", "sk-ant-of-another-service"),
+        (f"Bearer {ACME}", ""),
+        (f"Bearer {ACME}", "caf\xe9"),
+        (f"Bearer {ACME}", ACME),
+        ("Bearer sk-of-another-service", ACME),
+        ("Bearer", ACME),
+        ("Basic cHJveHk6cGFzcw==", ACME),
+    ],
+)
+def test_a_key_is_served_beside_one_that_names_no_other_tenant(gate, authorization, key):
+    salt = gate.salt(key=None, headers=[("Authorization", authorization), ("X-Api-Key", key)])
+    assert salt.boundary_digest == gate.digest("acme")
+
+
+@pytest.mark.parametrize(
+    ("bearer", "key", "cause"), [(ACME, ZEPHYR, "two callers"), (FIRST, SECOND, "not valid")]
+)
+def test_two_keys_are_refused_if_they_name_two_tenants_or_none(gate, bearer, key, cause):
+    reply = gate.ask(key=bearer, headers=[("X-Api-Key", key)])
+    assert (reply.status, cause in reply.error["message"]) == (401, True)
+    assert not gate.engine.received
+
+
+def test_two_keys_of_one_tenant_are_served(own_gate):
+    (own_gate.keys / "acme").write_text(f"{ACME}\n{FIRST}")
+    eventually(lambda: own_gate.ask(key=FIRST).status == 200)
+    assert own_gate.salt(headers=[("X-Api-Key", FIRST)]).boundary_digest == own_gate.digest("acme")
+
+
 def test_the_scheme_may_have_any_case(gate):
     assert gate.ask(key=None, headers=[("Authorization", f"bearer  {ACME}")]).status == 200
 

@@ -13,6 +13,11 @@ def test_the_gateways_header_names_the_tenant(gateway):
     assert gateway.salt(headers=TEAM).boundary_digest == gateway.digest("acme")
 
 
+@pytest.mark.parametrize(("bearer", "key"), [(ACME, ZEPHYR), (ZEPHYR, ACME)])
+def test_the_gateways_key_is_taken_beside_one_that_it_passed_on(gateway, bearer, key):
+    assert gateway.ask(key=bearer, headers=[*TEAM, ("X-Api-Key", key)]).status == 200
+
+
 @pytest.mark.parametrize("key", [None, ZEPHYR])
 def test_a_header_without_the_gateways_proof_is_a_401(gateway, key):
     assert gateway.ask(key=key, headers=TEAM).status == 401

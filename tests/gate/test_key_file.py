@@ -1,4 +1,6 @@
 import hashlib
+import subprocess
+import sys
 
 import pytest
 
@@ -51,6 +53,12 @@ def test_a_stray_line_or_a_guessable_key_works_only_by_its_digest(line):
     assert problem.startswith("line 1 is skipped: a key needs 16 characters")
     digest = hashlib.sha256(line.encode())
     assert parse(f"sha256:{digest.hexdigest()}".encode()).digests == {digest.digest()}
+
+
+@pytest.mark.engine
+def test_key_files_are_read_without_importing_a_web_server():
+    check = "import sys, kvseal.gate.identity.key_folder; assert 'aiohttp' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_sixteen_random_characters_are_a_key():

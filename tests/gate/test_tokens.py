@@ -7,18 +7,21 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import jwt
 import pytest
+from aiohttp.test_utils import make_mocked_request
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from jwt.algorithms import ECAlgorithm, RSAAlgorithm
 
 from kvseal.core.errors import ConfigError
 from kvseal.gate.identity import jwks
+from kvseal.gate.identity.tokens import Tokens
 from kvseal.gate.names import joined
+from kvseal.gate.refusal import Refusal
 from tests.gate.rig import started
 
 pytestmark = pytest.mark.engine
 
 ISSUER = "https://issuer.invalid"
-AGENT = "X-Kvseal-Agent"
+AGENT, AGENT_CLAIM = "X-Kvseal-Agent", "https://example.com/agent"
 FLAGS = ["--jwt-issuer", ISSUER, "--jwt-audience", "chat"]
 RSA = rsa.generate_private_key(65537, 2048)
 OLD, NEW = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
@@ -43,7 +46,7 @@ def token(key=OLD, kid="old", algorithm="ES256", **changes):
 def gate(tmp_path_factory):
     file = tmp_path_factory.mktemp("jwks") / "jwks.json"
     file.write_bytes(key_set(old=OLD, rsa=RSA))
-    claims = ["--tenant-claim", "/org.example/a~1b", "--agent-claim", "https://example.com/agent"]
+    claims = ["--tenant-claim", "/org.example/a~1b", "--agent-claim", AGENT_CLAIM]
     with started(identity=[*FLAGS, "--jwks-file", file, *claims]) as rig:
         rig.jwks = file
         rig.set_policy(scope="User")
@@ -71,14 +74,14 @@ def issuer():
 
 
 def test_the_claims_name_the_tenant_the_user_and_the_agent(gate):
-    salt = gate.salt(key=token(**{"https://example.com/agent": "planner"}))
+    salt = gate.salt(key=token(**{AGENT_CLAIM: "planner"}))
     assert salt.boundary_digest == gate.digest(
         "acme", user="ada", agent=joined(None, "planner", None)
     )
 
 
 def test_an_agent_that_a_claim_names_cannot_leave_its_namespace(gate):
-    planner, coder = (token(**{"https://example.com/agent": name}) for name in ("planner", "coder"))
+    planner, coder = (token(**{AGENT_CLAIM: name}) for name in ("planner", "coder"))
     others = [{"key": coder}, {"key": token()}, {"key": token(), "headers": [(AGENT, "coder")]}]
     claimed = gate.salt(key=planner, headers=[(AGENT, "coder")]).boundary_digest
     assert claimed not in {gate.salt(**other).boundary_digest for other in others}
@@ -86,8 +89,13 @@ def test_an_agent_that_a_claim_names_cannot_leave_its_namespace(gate):
 
 @pytest.mark.parametrize(
     "given",
-    [token(RSA, "rsa", "RS256"), token(kid=None), token(aud=["other", "chat"])],
-    ids=range(3),
+    [
+        token(RSA, "rsa", "RS256"),
+        token(kid=None),
+        token(aud=["other", "chat"]),
+        token(**{"org.example": {"a/b": ["acme"]}}),
+    ],
+    ids=range(4),
 )
 def test_tokens_of_other_usual_shapes_pass(gate, given):
     assert gate.salt(key=given).boundary_digest == gate.digest("acme", user="ada")
@@ -103,13 +111,74 @@ def test_a_service_accounts_namespace_can_be_its_tenant(gate):
         assert own.salt(key=given).boundary_digest == own.digest("acme", user=account)
 
 
+def test_a_token_is_served_beside_another_services_key_or_its_own_renewal(gate):
+    for other in ("sk-of-another-service", token(exp=1), token(jti="renewed")):
+        for bearer, key in ((token(), other), (other, token())):
+            salt = gate.salt(key=bearer, headers=[("X-Api-Key", key)])
+            assert salt.boundary_digest == gate.digest("acme", user="ada")
+
+
+@pytest.mark.parametrize(
+    "change", [{"org.example": {"a/b": "zephyr"}}, {"sub": "bob"}, {AGENT_CLAIM: "coder"}]
+)
+def test_two_tokens_that_name_two_callers_are_refused(gate, change):
+    reply = gate.ask(key=token(), headers=[("X-Api-Key", token(**change))])
+    assert (reply.status, "two callers" in reply.error["message"]) == (401, True)
+
+
+def tenant_of(gate, given, tenant_claim="sub", **settings):
+    tokens = Tokens(
+        keys=jwks.KeysInFile(gate.jwks, ["ES256"]),
+        issuer=ISSUER,
+        audience="chat",
+        algorithms=["ES256"],
+        tenant_claim=tenant_claim,
+        user_claim="sub",
+        agent_claim=None,
+        **settings,
+    )
+    request = make_mocked_request("GET", "/", {"Authorization": f"Bearer {given}"})
+    return asyncio.run(tokens.authenticate(request)).tenant
+
+
+@pytest.mark.parametrize("claim", ["organization", "/organization", "/organization/0"])
+def test_keycloaks_organisation_is_the_tenant_only_if_there_is_just_one(gate, claim):
+    assert tenant_of(gate, token(organization=["acme"]), claim) == "acme"
+    with pytest.raises(Refusal, match="lists several"):
+        tenant_of(gate, token(organization=["acme", "zephyr"]), claim)
+    with pytest.raises(Refusal, match="names no tenant"):
+        tenant_of(gate, token(organization=[]), claim)
+
+
+def test_a_pointer_reaches_into_a_lists_only_item_and_no_other(gate):
+    given = token(teams=[{"id": 7}])
+    assert tenant_of(gate, given, "/teams/0/id") == "7"
+    for claim in ("/teams/1/id", "/teams/id", "/teams/-1/id"):
+        with pytest.raises(Refusal, match="names no tenant"):
+            tenant_of(gate, given, claim)
+
+
+def test_cognitos_client_id_can_stand_for_the_audience(gate):
+    def tenant(**claims):
+        return tenant_of(gate, token(**claims), audience_claim="client_id")
+
+    assert tenant(aud=None, client_id="chat") == tenant(aud="api", client_id="chat") == "ada"
+    with pytest.raises(Refusal, match="another audience"):
+        tenant(aud="chat", client_id="other")
+    with pytest.raises(Refusal, match="no audience in the claim client_id"):
+        tenant(aud="chat")
+
+
 BAD = {
     "expired": token(exp=int(time.time()) - 60),
     "not valid yet": token(nbf=int(time.time()) + 86400),
     "another issuer": token(iss=ISSUER[:-1]),
     "another audience": token(aud="cha"),
     "lacks one": token(exp=None),
-    "lacks one of": token(aud=None),
+    "names no audience in the claim aud": token(aud=None, client_id="chat"),
+    "for another audience": token(aud=["other", ["chat"]]),
+    "is for another audience": token(aud={"chat": True}),
+    "it is for another audience": token(aud="chatter"),
     "algorithm is not": token(None, algorithm="none"),
     "algorithm is not RS256": token("k" * 32, algorithm="HS256"),
     "algorithm is not RS256 or": token(RSA, "rsa", "PS256"),

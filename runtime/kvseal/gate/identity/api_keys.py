@@ -18,7 +18,8 @@ from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import ConfigError
 from kvseal.core.keyring import Keyring
 from kvseal.gate import metrics
-from kvseal.gate.identity import Identity, credential, key_file, key_folder
+from kvseal.gate.identity import Identity, key_file, key_folder
+from kvseal.gate.identity.credentials import identify
 from kvseal.gate.identity.key_folder import Stamp, TenantFile, settled, stamp_of
 from kvseal.gate.refusal import unauthenticated
 
@@ -60,14 +61,17 @@ class ApiKeys:
             raise ConfigError(fault)
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
-        # The lookup is by digest, so its timing says nothing about a key.
-        digest = key_file.digest_of(credential(request))
-        if (tenant := await self._holder(digest)) is None:
-            raise unauthenticated("the API key is not valid")
-        return Identity(tenant, key_digest=digest)
+        return await identify(request, self._verify)
 
     async def has_revoked(self, identity: Identity) -> bool:
         return await self._holder(identity.key_digest) != identity.tenant
+
+    async def _verify(self, key: str) -> Identity:
+        # The lookup is by digest, so its timing says nothing about a key.
+        digest = key_file.digest_of(key)
+        if (tenant := await self._holder(digest)) is None:
+            raise unauthenticated("the API key is not valid")
+        return Identity(tenant, key_digest=digest)
 
     async def _holder(self, digest: bytes) -> str | None:
         def has_changed() -> bool:

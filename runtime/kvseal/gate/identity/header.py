@@ -8,7 +8,8 @@ from aiohttp import web
 from kvseal.core.errors import ConfigError
 from kvseal.core.mounted import Mounted
 from kvseal.gate import metrics
-from kvseal.gate.identity import Identity, credential, key_file, name_in, single_header
+from kvseal.gate.identity import Identity, key_file
+from kvseal.gate.identity.credentials import credentials, name_in, single_header
 from kvseal.gate.refusal import unauthenticated
 
 # What a gateway writes when it formats a name that it does not have.
@@ -31,7 +32,7 @@ class TrustedHeaders:
         self._digests()
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
-        if key_file.digest_of(credential(request)) not in self._digests():
+        if self._digests().isdisjoint(map(key_file.digest_of, credentials(request))):
             raise unauthenticated("the API key is not the gateway's; send requests through it")
         if (tenant := _name(request, self._tenant)) is None:
             raise unauthenticated(f"the gateway named no tenant in the {self._tenant} header")

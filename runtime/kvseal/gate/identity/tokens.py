@@ -7,7 +7,8 @@ from typing import Any
 import jwt
 from aiohttp import web
 
-from kvseal.gate.identity import Identity, credential, name_in
+from kvseal.gate.identity import Identity
+from kvseal.gate.identity.credentials import identify, name_in
 from kvseal.gate.identity.jwks import KeySource
 from kvseal.gate.refusal import Refusal, unauthenticated
 
@@ -24,8 +25,7 @@ PROBLEMS = {
     jwt.ExpiredSignatureError: "it has expired",
     jwt.ImmatureSignatureError: "it is not valid yet",
     jwt.InvalidIssuerError: "it is from another issuer",
-    jwt.InvalidAudienceError: "it is for another audience",
-    jwt.MissingRequiredClaimError: "it lacks one of the claims iss, aud and exp",
+    jwt.MissingRequiredClaimError: "it lacks one of the claims iss and exp",
 }
 
 
@@ -36,6 +36,7 @@ class Tokens:
     keys: KeySource
     issuer: str
     audience: str
+    audience_claim: str = "aud"
     algorithms: Sequence[str]
     tenant_claim: str
     user_claim: str
@@ -48,17 +49,25 @@ class Tokens:
         self.keys.current()
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
-        claims = await self._verified(credential(request))
-        if (tenant := _claim(claims, self.tenant_claim)) is None:
-            raise _invalid(f"it names no tenant in the claim {self.tenant_claim}")
-        user, agent = _claim(claims, self.user_claim), _claim(claims, self.agent_claim)
-        return Identity(tenant, user, agent, names_users=True)
+        return await identify(request, self._verify)
 
     async def has_revoked(self, identity: Identity) -> bool:
         """Never: a token only expires, which ends no request that it has begun."""
         return False
 
-    async def _verified(self, token: str) -> dict[str, Any]:
+    async def _verify(self, token: str) -> Identity:
+        claims = await self._signed_claims(token)
+        if (audience := _value(claims, self.audience_claim)) is None:
+            raise _invalid(f"it names no audience in the claim {self.audience_claim}")
+        if self.audience not in (audience if isinstance(audience, list) else [audience]):
+            raise _invalid("it is for another audience")
+        if (tenant := _name(claims, self.tenant_claim)) is None:
+            raise _invalid(f"it names no tenant in the claim {self.tenant_claim}")
+        user, agent = _name(claims, self.user_claim), _name(claims, self.agent_claim)
+        return Identity(tenant, user, agent, names_users=True)
+
+    async def _signed_claims(self, token: str) -> dict[str, Any]:
+        """The claims of a token that the issuer signed and that has not expired."""
         try:
             unverified = jwt.get_unverified_header(token)
             algorithm, key_id = unverified.get("alg", ""), unverified.get("kid")
@@ -74,26 +83,43 @@ class Tokens:
                 key,
                 algorithms=self.algorithms,
                 issuer=self.issuer,
-                audience=self.audience,
                 leeway=CLOCK_ALLOWANCE_SECONDS,
-                options={"require": ["iss", "aud", "exp"]},
+                # PyJWT looks for the audience only in `aud`.
+                options={"require": ["iss", "exp"], "verify_aud": False},
             )
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
             problem = next((text for kind, text in PROBLEMS.items() if type(error) is kind), None)
             raise _invalid(problem or "it is not a JWT that the issuer signed") from None
 
 
-def _claim(claims: dict[str, Any], claim: str | None) -> str | None:
-    """`claim` is a name, which may hold dots and slashes, or a JSON Pointer if it starts with /."""
-    if claim is None:
-        return None
+def _value(claims: dict[str, Any], claim: str) -> object:
+    """The value of a claim, which is a JSON Pointer if it starts with /, and otherwise a name."""
     path = [claim]
     if claim.startswith("/"):
         path = [step.replace("~1", "/").replace("~0", "~") for step in claim.split("/")[1:]]
     value: object = claims
     for step in path:
-        value = value.get(step) if isinstance(value, dict) else None
+        if isinstance(value, list) and step == "0":
+            value = _only_item(value, claim)
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _name(claims: dict[str, Any], claim: str | None) -> str | None:
+    """The one name that a claim gives, alone or in a list, if it gives any."""
+    if claim is None:
+        return None
+    if isinstance(value := _value(claims, claim), list):
+        value = _only_item(value, claim)
     return name_in(str(value) if type(value) is int else value, f"the token's claim {claim}")
+
+
+def _only_item(items: list[object], claim: str) -> object:
+    """A list's one item. Of several, the first is not taken: issuers promise no order."""
+    if len(items) > 1:
+        raise _invalid(f"its claim {claim} lists several; ask the issuer for a token with one name")
+    return items[0] if items else None
 
 
 def _invalid(problem: str) -> Refusal:
