@@ -13,7 +13,7 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 999
+        runAsUser: 999  # leave this line out on OpenShift
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: redis

@@ -12,6 +12,9 @@ replicas: 2
 # Where the operator acts, and has rights. Empty means every namespace.
 namespaces: []
 
+# true: no pod names a user or a group, since the cluster assigns them. auto: true on OpenShift.
+assignedUserIds: auto
+
 # For every pod that the operator makes: the certificates to trust, as PEM, in place of the
 # image's own; and the proxy for hubs, buckets and identity providers.
 caBundle: ""

@@ -58,6 +58,7 @@ def _arguments() -> argparse.Namespace:
     add("--ca-bundle", type=Path, metavar="FILE", help="the certificates to trust, as PEM")
     add("--https-proxy", metavar="URL")
     add("--no-proxy", metavar="HOSTS")
+    add("--assigned-user-ids", action="store_true", help="name no user, as OpenShift requires")
     return parser.parse_args()
 
 
@@ -73,6 +74,7 @@ def _installation(args: argparse.Namespace, api: Api) -> Installation:
         pull_secrets=tuple(args.pull_secret),
         ca_bundle=args.ca_bundle.read_text() if args.ca_bundle else None,
         proxy_env={name: value for name, value in proxy.items() if value},
+        assigned_user_ids=args.assigned_user_ids,
     )
 
 

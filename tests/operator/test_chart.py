@@ -19,6 +19,7 @@ from kvseal_operator.plan.observed import name_of
 from tests.operator.space import OPERATORS, until
 
 ACCOUNT = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kvseal-operator"
+OPENSHIFT = "--api-versions=security.openshift.io/v1"
 PEM = "-----BEGIN CERTIFICATE-----"
 
 
@@ -100,6 +101,29 @@ def test_the_chart_hands_the_site_on_and_grants_rights_only_in_named_namespaces(
     assert [(rule["resources"], rule["verbs"]) for rule in everywhere] == [(["nodes"], ["get"])]
     secrets = (found for found in made if "'secrets'" in str(found.get("rules")))
     assert [found["metadata"]["namespace"] for found in secrets] == ["a"]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("flags", "assigned"),
+    [
+        ([], False),
+        ([OPENSHIFT], True),
+        # As after an upgrade with --reuse-values.
+        ([OPENSHIFT, "--set=assignedUserIds=null"], True),
+        ([OPENSHIFT, "--set=assignedUserIds=false"], False),
+        (["--set=assignedUserIds=true"], True),
+    ],
+)
+def test_no_pod_of_the_chart_names_a_user_where_the_cluster_assigns_one(flags, assigned):
+    made = render("--set=image.repository=x,valkey.enabled=true", *flags)
+    pods = [one["spec"] for one in made if one["kind"] in ("Deployment", "Pod")]
+    contexts = [pod.get("template", {"spec": pod})["spec"]["securityContext"] for pod in pods]
+    ids = {} if assigned else {"runAsUser": 65532, "runAsGroup": 65532}
+    assert (
+        contexts == [{"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}} | ids] * 3
+    )
+    assert ("--assigned-user-ids" in str(pods)) == assigned
 
 
 # A leader that is killed holds its lease until it runs out.

@@ -47,6 +47,7 @@ CANNOT_START = [
     (vllm("--tensor-parallel-size=2", "-dp=2", resources=gpus("2")), "takes 4 GPUs"),
     (sglang("--tp", "8", resources=gpus(4)), "takes 8 GPUs"),
     (vllm(volumeMounts=[{"name": "data", "mountPath": "/data"}]), "volumes has no data"),
+    (vllm(resources={"claims": [{"name": "gpu"}]}), "resourceClaims has no gpu"),
 ]
 
 
@@ -118,6 +119,15 @@ def test_a_habit_from_a_deployment_is_named_with_its_remedy(engine, said):
 
 def test_a_flag_that_changes_nothing_here_is_pointed_to_its_field():
     assert "spec.model.uri" in warnings(engine=vllm("--revision", "v2"))
+
+
+def test_a_device_or_a_capability_that_may_not_reach_the_engine_gets_a_warning():
+    claims = {"spec": {"resourceClaims": [{"name": "gpu", "resourceClaimName": "mine"}]}}
+    assert "the engine gets none" in warnings(podTemplate=claims)
+    assert warnings(podTemplate=claims, engine={"resources": {"claims": [{"name": "gpu"}]}}) == ""
+    assert "memlock" in warnings(
+        engine={"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}
+    )
 
 
 def test_a_model_whose_name_suggests_a_refused_kind_gets_a_warning():

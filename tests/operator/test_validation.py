@@ -12,6 +12,7 @@ from kvseal.engines.supported import BY_NAME
 from kvseal_operator.cluster.api import Api, ApiError, path
 from kvseal_operator.kubectl import main
 from tests.operator.space import manifest, merged
+from tests.operator.test_pod_fields import GPU_POD
 
 JWT = {"issuer": "https://id.example.com", "audience": "chat"}
 HEADER = {"tenantHeader": "X-Team", "secretName": "gateway"}
@@ -31,7 +32,16 @@ def volume(**source):
     return {"spec": {"volumes": [{"name": "data", **source}]}}
 
 
+def security(**context):
+    return {"securityContext": context}
+
+
+def value_from(**source):
+    return {"env": [{"name": "A", "valueFrom": source}]}
+
+
 GOOD = [
+    manifest(**GPU_POD),
     manifest(),
     manifest(replicas=0, cache=None),
     manifest(model={"uri": "hf://gpt2@refs/pr/1", "adapters": [ADAPTER]}),
@@ -98,8 +108,21 @@ BAD = [
     (manifest(rollout={"maxSurge": "0%"}), "spec.rollout", "both 0"),
     (manifest(rollout={"maxSurge": "some"}), "spec.rollout.maxSurge", ""),
     (manifest(region="eu west"), "spec.region", "a label can have"),
-    (manifest(podTemplate={"spec": {"hostNetwork": True}}), "hostNetwork", "unknown field"),
-    (manifest(podTemplate=volume(hostPath={"path": "/"})), "hostPath", "unknown field"),
+    (
+        manifest(podTemplate={"spec": {"hostNetwork": True}}),
+        "hostNetwork",
+        "refused: it would open",
+    ),
+    (manifest(podTemplate=volume(hostPath={"path": "/"})), "hostPath", "refused: it would open"),
+    (manifest(podTemplate={"spec": {"hostNetwerk": True}}), "hostNetwerk", "unknown field"),
+    (manifest(podTemplate={"spec": {"initContainers": [{"name": "a"}]}}), "initC", "read the keys"),
+    (manifest(podTemplate=volume(image={"reference": "a/b:1"})), "reference", "must end in @sha"),
+    (manifest(podTemplate={"spec": {"securityContext": {"runAsUser": 0}}}), "runAsUser", "root"),
+    (manifest(engine={"command": ["vllm", "serve"]}), "spec.engine.command", "kvseal's launcher"),
+    (manifest(engine=security(privileged=True)), "privileged", "refused: it would open"),
+    (manifest(engine=security(capabilities={"add": ["SYS_ADMIN"]})), "add[0]", "but IPC_LOCK"),
+    (manifest(engine=value_from()), "env[0].valueFrom", "exactly one of"),
+    (manifest(engine=value_from(configMapKeyRef={"name": "a"})), "configMapKeyRef", "a revision"),
     (manifest(podTemplate={"metadata": {"labels": {"kvseal.io/name": "x"}}}), "labels", "refused"),
     (manifest(networkPolicy={"clients": []}), "spec.networkPolicy.clients", "at least 1"),
     (manifest(disruptionBudget={}), "spec.disruptionBudget", "exactly one of"),

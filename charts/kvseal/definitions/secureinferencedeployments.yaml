@@ -207,6 +207,8 @@ spec:
                         value:
                           type: string
                         valueFrom:
+                          description: The value is not part of the revision, so it must not change what
+                            is computed.
                           properties:
                             secretKeyRef:
                               properties:
@@ -221,15 +223,43 @@ spec:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
+                                optional:
+                                  type: boolean
                               required:
                               - name
                               - key
                               type: object
-                              description: A Secret's value is not part of the revision, so it must not
-                                change what is computed.
-                          required:
-                          - secretKeyRef
+                            fieldRef:
+                              type: object
+                              description: A field of the pod, such as `metadata.name`.
+                              x-kubernetes-preserve-unknown-fields: true
+                            resourceFieldRef:
+                              type: object
+                              description: A request or a limit of the engine, such as `limits.cpu`.
+                              x-kubernetes-preserve-unknown-fields: true
+                            configMapKeyRef:
+                              description: 'Refused: its value could change under a revision; write the
+                                value in spec.engine.env.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: its value could change under a revision; write the
+                                  value in spec.engine.env'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            fileKeyRef:
+                              description: 'Refused: its value could change under a revision; write the
+                                value in spec.engine.env.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: its value could change under a revision; write the
+                                  value in spec.engine.env'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
                           type: object
+                          x-kubernetes-validations:
+                          - message: set exactly one of secretKeyRef, fieldRef, resourceFieldRef
+                            rule: '[has(self.secretKeyRef), has(self.fieldRef), has(self.resourceFieldRef)].exists_one(x,
+                              x)'
                       required:
                       - name
                       type: object
@@ -252,6 +282,30 @@ spec:
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
                           x-kubernetes-int-or-string: true
                         type: object
+                      claims:
+                        items:
+                          properties:
+                            name:
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be an object''s name: lower-case letters, digits, ''-''
+                                  and ''.'''
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            request:
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be an object''s name: lower-case letters, digits, ''-''
+                                  and ''.'''
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                          required:
+                          - name
+                          type: object
+                        maxItems: 32
+                        type: array
+                        description: The entries of `podTemplate.spec.resourceClaims` whose devices the
+                          engine gets.
                     type: object
                     description: The engine's requests and limits, GPUs included. /dev/shm counts against
                       its memory.
@@ -278,12 +332,222 @@ spec:
                           type: string
                         readOnly:
                           type: boolean
+                        subPathExpr:
+                          description: 'Refused: what the engine sees could change under a revision; use
+                            subPath.'
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'refused: what the engine sees could change under a revision; use
+                              subPath'
+                            rule: 'false'
+                        mountPropagation:
+                          description: 'Refused: it would open the node, or the engine''s own ports and
+                            memory, to others.'
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'refused: it would open the node, or the engine''s own ports and
+                              memory, to others'
+                            rule: 'false'
+                        recursiveReadOnly:
+                          description: 'Refused: a serving pod has no use for it; leave it out.'
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'refused: a serving pod has no use for it; leave it out'
+                            rule: 'false'
+                        bindMountOptions:
+                          description: 'Refused: a serving pod has no use for it; leave it out.'
+                          items:
+                            type: string
+                          type: array
+                          x-kubernetes-validations:
+                          - message: 'refused: a serving pod has no use for it; leave it out'
+                            rule: 'false'
                       required:
                       - name
                       - mountPath
                       type: object
                     maxItems: 32
                     type: array
+                  securityContext:
+                    properties:
+                      capabilities:
+                        properties:
+                          add:
+                            description: Only `IPC_LOCK`. The pod then needs the `privileged` Pod Security
+                              level.
+                            items:
+                              maxLength: 64
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'refused: an engine needs no capability but IPC_LOCK, for RDMA'
+                                rule: self.matches(r'^(IPC_LOCK)$')
+                            maxItems: 16
+                            type: array
+                          drop:
+                            description: 'Refused: kvseal sets it, to keep the pod confined; leave it
+                              out.'
+                            items:
+                              type: string
+                            type: array
+                            x-kubernetes-validations:
+                            - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                              rule: 'false'
+                        required:
+                        - add
+                        type: object
+                      privileged:
+                        description: 'Refused: it would open the node, or the engine''s own ports and
+                          memory, to others.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: it would open the node, or the engine''s own ports and memory,
+                            to others'
+                          rule: 'false'
+                      procMount:
+                        description: 'Refused: it would open the node, or the engine''s own ports and
+                          memory, to others.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: it would open the node, or the engine''s own ports and memory,
+                            to others'
+                          rule: 'false'
+                      allowPrivilegeEscalation:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      readOnlyRootFilesystem:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      runAsNonRoot:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      seccompProfile:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      appArmorProfile:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      seLinuxOptions:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      runAsUser:
+                        description: 'Refused: set it for the whole pod, in spec.podTemplate.spec.securityContext.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: 'refused: set it for the whole pod, in spec.podTemplate.spec.securityContext'
+                          rule: 'false'
+                      runAsGroup:
+                        description: 'Refused: set it for the whole pod, in spec.podTemplate.spec.securityContext.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: 'refused: set it for the whole pod, in spec.podTemplate.spec.securityContext'
+                          rule: 'false'
+                      windowsOptions:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: What the engine may do beyond the `restricted` Pod Security level.
+                  command:
+                    description: 'Refused: kvseal''s launcher starts the engine; put its flags in args.'
+                    items:
+                      type: string
+                    type: array
+                    x-kubernetes-validations:
+                    - message: 'refused: kvseal''s launcher starts the engine; put its flags in args'
+                      rule: 'false'
+                  workingDir:
+                    description: 'Refused: kvseal''s launcher starts the engine; put its flags in args.'
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'refused: kvseal''s launcher starts the engine; put its flags in args'
+                      rule: 'false'
+                  envFrom:
+                    description: 'Refused: its value could change under a revision; write the value in
+                      spec.engine.env.'
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: 'refused: its value could change under a revision; write the value in spec.engine.env'
+                      rule: 'false'
+                  ports:
+                    description: 'Refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                      for their timeouts.'
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: 'refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                        for their timeouts'
+                      rule: 'false'
+                  startupProbe:
+                    description: 'Refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                      for their timeouts.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                        for their timeouts'
+                      rule: 'false'
+                    x-kubernetes-preserve-unknown-fields: true
+                  readinessProbe:
+                    description: 'Refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                      for their timeouts.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                        for their timeouts'
+                      rule: 'false'
+                    x-kubernetes-preserve-unknown-fields: true
+                  livenessProbe:
+                    description: 'Refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                      for their timeouts.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                        for their timeouts'
+                      rule: 'false'
+                    x-kubernetes-preserve-unknown-fields: true
+                  lifecycle:
+                    description: 'Refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                      for their timeouts.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'refused: the gate has the pod''s ports, probes and hooks; see spec.rollout
+                        for their timeouts'
+                      rule: 'false'
+                    x-kubernetes-preserve-unknown-fields: true
+                  imagePullPolicy:
+                    description: 'Refused: pods run the image by its digest; leave it out.'
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'refused: pods run the image by its digest; leave it out'
+                      rule: 'false'
                 required:
                 - image
                 type: object
@@ -985,17 +1249,583 @@ spec:
                             csi:
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                            ephemeral:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              properties:
+                                reference:
+                                  maxLength: 512
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must end in @sha256:DIGEST, since a tag could change under
+                                      a revision
+                                    rule: self.matches(r'^(\S+@sha256:[0-9a-f]{64})$')
+                                pullPolicy:
+                                  enum:
+                                  - Always
+                                  - Never
+                                  - IfNotPresent
+                                  type: string
+                              required:
+                              - reference
+                              type: object
+                            hostPath:
+                              description: 'Refused: it would open the node''s files to the engine; use
+                                a claim on a local PersistentVolume.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: it would open the node''s files to the engine; use
+                                  a claim on a local PersistentVolume'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            downwardAPI:
+                              description: 'Refused: use a projected volume, with it as a source.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: use a projected volume, with it as a source'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            nfs:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            iscsi:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            fc:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            rbd:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            cephfs:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            glusterfs:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            cinder:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            flexVolume:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            flocker:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            quobyte:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            scaleIO:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            storageos:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            awsElasticBlockStore:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            azureDisk:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            azureFile:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            gcePersistentDisk:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            photonPersistentDisk:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            portworxVolume:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            vsphereVolume:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
+                            gitRepo:
+                              description: 'Refused: the restricted Pod Security level forbids it; use
+                                a persistentVolumeClaim.'
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'refused: the restricted Pod Security level forbids it; use a
+                                  persistentVolumeClaim'
+                                rule: 'false'
+                              x-kubernetes-preserve-unknown-fields: true
                           required:
                           - name
                           type: object
                           x-kubernetes-validations:
                           - message: set exactly one of emptyDir, configMap, secret, persistentVolumeClaim,
-                              projected, csi
+                              projected, csi, ephemeral, image
                             rule: '[has(self.emptyDir), has(self.configMap), has(self.secret), has(self.persistentVolumeClaim),
-                              has(self.projected), has(self.csi)].exists_one(x, x)'
+                              has(self.projected), has(self.csi), has(self.ephemeral), has(self.image)].exists_one(x,
+                              x)'
                         maxItems: 32
                         type: array
                         description: For `engine.volumeMounts`. Not for Jobs.
+                      resourceClaims:
+                        items:
+                          properties:
+                            name:
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be an object''s name: lower-case letters, digits, ''-''
+                                  and ''.'''
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            resourceClaimName:
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be an object''s name: lower-case letters, digits, ''-''
+                                  and ''.'''
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            resourceClaimTemplateName:
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be an object''s name: lower-case letters, digits, ''-''
+                                  and ''.'''
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-validations:
+                          - message: set exactly one of resourceClaimName, resourceClaimTemplateName
+                            rule: '[has(self.resourceClaimName), has(self.resourceClaimTemplateName)].exists_one(x,
+                              x)'
+                        maxItems: 32
+                        type: array
+                        description: Devices for `engine.resources.claims`. Not for Jobs.
+                      securityContext:
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            x-kubernetes-validations:
+                            - message: 'refused: nothing in the pod runs as root'
+                              rule: self != 0
+                            description: By default 65532, or the id that the cluster assigns. The same
+                              holds for the group.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: By default the same, if the pod writes to a claim.
+                          fsGroupChangePolicy:
+                            enum:
+                            - OnRootMismatch
+                            - Always
+                            type: string
+                          supplementalGroups:
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
+                            description: For files and devices that only a group may open.
+                          supplementalGroupsPolicy:
+                            enum:
+                            - Merge
+                            - Strict
+                            type: string
+                          seLinuxChangePolicy:
+                            enum:
+                            - MountOption
+                            - Recursive
+                            type: string
+                          runAsNonRoot:
+                            description: 'Refused: kvseal sets it, to keep the pod confined; leave it
+                              out.'
+                            type: boolean
+                            x-kubernetes-validations:
+                            - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                              rule: 'false'
+                          seccompProfile:
+                            description: 'Refused: kvseal sets it, to keep the pod confined; leave it
+                              out.'
+                            type: object
+                            x-kubernetes-validations:
+                            - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                              rule: 'false'
+                            x-kubernetes-preserve-unknown-fields: true
+                          appArmorProfile:
+                            description: 'Refused: kvseal sets it, to keep the pod confined; leave it
+                              out.'
+                            type: object
+                            x-kubernetes-validations:
+                            - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                              rule: 'false'
+                            x-kubernetes-preserve-unknown-fields: true
+                          seLinuxOptions:
+                            description: 'Refused: kvseal sets it, to keep the pod confined; leave it
+                              out.'
+                            type: object
+                            x-kubernetes-validations:
+                            - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                              rule: 'false'
+                            x-kubernetes-preserve-unknown-fields: true
+                          sysctls:
+                            description: 'Refused: a serving pod has no use for it; leave it out.'
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            x-kubernetes-validations:
+                            - message: 'refused: a serving pod has no use for it; leave it out'
+                              rule: 'false'
+                          windowsOptions:
+                            description: 'Refused: a serving pod has no use for it; leave it out.'
+                            type: object
+                            x-kubernetes-validations:
+                            - message: 'refused: a serving pod has no use for it; leave it out'
+                              rule: 'false'
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        description: Who the pods run as.
+                      hostUsers:
+                        type: boolean
+                      hostAliases:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                      dnsPolicy:
+                        enum:
+                        - ClusterFirst
+                        - Default
+                        - None
+                        type: string
+                      dnsConfig:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      hostNetwork:
+                        description: 'Refused: it would open the node, or the engine''s own ports and
+                          memory, to others.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: it would open the node, or the engine''s own ports and memory,
+                            to others'
+                          rule: 'false'
+                      hostPID:
+                        description: 'Refused: it would open the node, or the engine''s own ports and
+                          memory, to others.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: it would open the node, or the engine''s own ports and memory,
+                            to others'
+                          rule: 'false'
+                      shareProcessNamespace:
+                        description: 'Refused: it would open the node, or the engine''s own ports and
+                          memory, to others.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: it would open the node, or the engine''s own ports and memory,
+                            to others'
+                          rule: 'false'
+                      hostIPC:
+                        description: 'Refused: the node''s other pods could read the engine''s shared
+                          memory; /dev/shm is large without it.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: the node''s other pods could read the engine''s shared memory;
+                            /dev/shm is large without it'
+                          rule: 'false'
+                      containers:
+                        description: 'Refused: another container could read the keys or reach the engine;
+                          the engine''s is spec.engine.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: another container could read the keys or reach the engine;
+                            the engine''s is spec.engine'
+                          rule: 'false'
+                      initContainers:
+                        description: 'Refused: another container could read the keys or reach the engine;
+                          the engine''s is spec.engine.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: another container could read the keys or reach the engine;
+                            the engine''s is spec.engine'
+                          rule: 'false'
+                      ephemeralContainers:
+                        description: 'Refused: another container could read the keys or reach the engine;
+                          the engine''s is spec.engine.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: another container could read the keys or reach the engine;
+                            the engine''s is spec.engine'
+                          rule: 'false'
+                      automountServiceAccountToken:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      enableServiceLinks:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      restartPolicy:
+                        description: 'Refused: kvseal sets it, to keep the pod confined; leave it out.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: kvseal sets it, to keep the pod confined; leave it out'
+                          rule: 'false'
+                      terminationGracePeriodSeconds:
+                        description: 'Refused: use spec.rollout.drainTimeout.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: 'refused: use spec.rollout.drainTimeout'
+                          rule: 'false'
+                      nodeName:
+                        description: 'Refused: it would pass over the region and the zone; use nodeSelector.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: it would pass over the region and the zone; use nodeSelector'
+                          rule: 'false'
+                      priority:
+                        description: 'Refused: use priorityClassName.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: 'refused: use priorityClassName'
+                          rule: 'false'
+                      preemptionPolicy:
+                        description: 'Refused: use priorityClassName.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: use priorityClassName'
+                          rule: 'false'
+                      overhead:
+                        description: 'Refused: use runtimeClassName.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: use runtimeClassName'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      serviceAccount:
+                        description: 'Refused: use serviceAccountName.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: use serviceAccountName'
+                          rule: 'false'
+                      resources:
+                        description: 'Refused: use spec.engine.resources and spec.gate.resources.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: use spec.engine.resources and spec.gate.resources'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      readinessGates:
+                        description: 'Refused: it would hold up the Jobs and the rollouts, which purges
+                          wait for.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: it would hold up the Jobs and the rollouts, which purges
+                            wait for'
+                          rule: 'false'
+                      schedulingGates:
+                        description: 'Refused: it would hold up the Jobs and the rollouts, which purges
+                          wait for.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: it would hold up the Jobs and the rollouts, which purges
+                            wait for'
+                          rule: 'false'
+                      schedulingGroup:
+                        description: 'Refused: it would hold up the Jobs and the rollouts, which purges
+                          wait for.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: it would hold up the Jobs and the rollouts, which purges
+                            wait for'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
+                      evictionResponders:
+                        description: 'Refused: it would hold up the Jobs and the rollouts, which purges
+                          wait for.'
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        x-kubernetes-validations:
+                        - message: 'refused: it would hold up the Jobs and the rollouts, which purges
+                            wait for'
+                          rule: 'false'
+                      activeDeadlineSeconds:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                      hostname:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                      hostnameOverride:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                      subdomain:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                      setHostnameAsFQDN:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                      os:
+                        description: 'Refused: a serving pod has no use for it; leave it out.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'refused: a serving pod has no use for it; leave it out'
+                          rule: 'false'
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                 type: object
                 description: The parts of a pod that are yours to set. Jobs get them too.

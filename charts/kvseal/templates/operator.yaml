@@ -39,6 +39,9 @@ spec:
             {{- range .Values.image.pullSecrets }}
             - --pull-secret={{ . }}
             {{- end }}
+            {{- if include "kvseal.assignedUserIds" . }}
+            - --assigned-user-ids
+            {{- end }}
             {{- if .Values.proxy.url }}
             - {{ print "--https-proxy=" .Values.proxy.url | quote }}
             - {{ print "--no-proxy=" .Values.proxy.noProxy | quote }}

@@ -6,8 +6,10 @@ from pydantic import AfterValidator, ConfigDict, Field, StrictInt
 
 from kvseal.engines.settings import EngineType
 from kvseal.engines.supported import BY_NAME
+from kvseal_operator.api import refused_fields
 from kvseal_operator.api.refusals import FLAGS, VARIABLES
-from kvseal_operator.api.schema import Flag, Model, ObjectName, Rule, matching
+from kvseal_operator.api.refused_fields import refusing
+from kvseal_operator.api.schema import Flag, Model, ObjectName, Passed, Rule, exactly_one, matching
 
 IMAGE = r"[a-z0-9][A-Za-z0-9._:/-]*(@sha256:[0-9a-f]{64})?"
 QUANTITY = r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$"
@@ -28,17 +30,28 @@ Quantities = dict[str, Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(
 class KeyRef(Model):
     name: ObjectName
     key: str = Field(min_length=1, max_length=253)
+    optional: Flag | None = None
 
 
 class ValueFrom(Model):
-    secret_key_ref: KeyRef
-    """A Secret's value is not part of the revision, so it must not change what is computed."""
+    """The value is not part of the revision, so it must not change what is computed."""
+
+    model_config = ConfigDict(json_schema_extra=refusing(refused_fields.VALUE_FROM))
+
+    secret_key_ref: KeyRef | None = None
+    field_ref: Passed | None = None
+    """A field of the pod, such as `metadata.name`."""
+    resource_field_ref: Passed | None = None
+    """A request or a limit of the engine, such as `limits.cpu`."""
+
+
+_ONE_SOURCE = exactly_one("secret_key_ref", "field_ref", "resource_field_ref")
 
 
 class Env(Model):
     name: EnvName
     value: str | None = None
-    value_from: ValueFrom | None = None
+    value_from: Annotated[ValueFrom, _ONE_SOURCE] | None = None
 
 
 _ONE_VALUE = Rule(
@@ -63,6 +76,8 @@ VolumeName = Annotated[
 
 
 class VolumeMount(Model):
+    model_config = ConfigDict(json_schema_extra=refusing(refused_fields.VOLUME_MOUNT))
+
     name: VolumeName
     mount_path: Annotated[
         str,
@@ -79,9 +94,39 @@ class Resources(Model):
     limits: Quantities | None = None
 
 
+class ClaimUse(Model):
+    name: ObjectName
+    request: ObjectName | None = None
+
+
+class EngineResources(Resources):
+    claims: list[ClaimUse] | None = Field(default=None, max_length=32)
+    """The entries of `podTemplate.spec.resourceClaims` whose devices the engine gets."""
+
+
+Capability = Annotated[
+    str,
+    Field(max_length=64),
+    matching("IPC_LOCK", "refused: an engine needs no capability but IPC_LOCK, for RDMA"),
+]
+
+
+class Capabilities(Model):
+    model_config = ConfigDict(json_schema_extra=refusing(refused_fields.CAPABILITIES))
+
+    add: list[Capability] = Field(max_length=16)
+    """Only `IPC_LOCK`. The pod then needs the `privileged` Pod Security level."""
+
+
+class EngineSecurity(Model):
+    model_config = ConfigDict(json_schema_extra=refusing(refused_fields.ENGINE_SECURITY))
+
+    capabilities: Capabilities | None = None
+
+
 class Engine(Model):
     model_config = ConfigDict(
-        json_schema_extra={"x-kubernetes-validations": [*FLAGS.rules(), *VARIABLES.rules()]}
+        json_schema_extra=refusing(refused_fields.ENGINE, [*FLAGS.rules(), *VARIABLES.rules()])
     )
 
     type: Literal["vLLM", "SGLang"] = "vLLM"
@@ -98,10 +143,17 @@ class Engine(Model):
         default_factory=list, max_length=128
     )
     """More environment for the engine."""
-    resources: Resources | None = None
+    resources: EngineResources | None = None
     """The engine's requests and limits, GPUs included. /dev/shm counts against its memory."""
     volume_mounts: list[VolumeMount] = Field(default_factory=list, max_length=32)
     """Where the engine sees volumes of `podTemplate`. A ConfigMap's files are in the revision."""
+    security_context: EngineSecurity | None = None
+    """What the engine may do beyond the `restricted` Pod Security level."""
+
+    @property
+    def capabilities(self) -> list[str]:
+        wanted = self.security_context and self.security_context.capabilities
+        return wanted.add if wanted else []
 
     @property
     def kind(self) -> EngineType:

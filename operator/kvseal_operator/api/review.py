@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from kvseal.engines.arguments import is_flag
-from kvseal_operator.api.engine import Engine
+from kvseal_operator.api.engine import ClaimUse, Engine
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.spelling import suggestion
 
@@ -66,6 +66,16 @@ def warnings(spec: Spec) -> list[str]:
         for option in engine.kind.options(engine.args)
         if (advice := IDLE_FLAGS.get(option.flag))
     ]
+    if engine.capabilities:
+        found.append(
+            "spec.engine.securityContext: Linux gives IPC_LOCK to a user other than root only if "
+            "the image's python3 has it as a file capability; else raise the node's memlock limit"
+        )
+    if spec.pod_template.spec.resource_claims and not _claims(engine):
+        found.append(
+            "spec.podTemplate.spec.resourceClaims: the engine gets none of these devices; name "
+            "them in spec.engine.resources.claims"
+        )
     if why := engine.kind.why_unserved(spec.model.uri):
         found.append(f"spec.model.uri: expect a refusal, for by its name this is {why}")
     return found
@@ -88,8 +98,8 @@ def _malformed_args(args: list[str]) -> Iterator[str]:
 def _too_few_gpus(engine: Engine) -> Iterator[str]:
     limits = (engine.resources and engine.resources.limits) or {}
     needed = engine.kind.gpus(engine.args)
-    # With this variable, a container may see GPUs that it was not given.
-    if any(entry.name == "NVIDIA_VISIBLE_DEVICES" for entry in engine.env):
+    # With a claim or this variable, the engine may see more GPUs than its limits say.
+    if _claims(engine) or any(entry.name == "NVIDIA_VISIBLE_DEVICES" for entry in engine.env):
         return
     for name, count in limits.items():
         if name.endswith("/gpu") and str(count).isdecimal() and 0 < int(count) < needed:
@@ -99,11 +109,20 @@ def _too_few_gpus(engine: Engine) -> Iterator[str]:
             )
 
 
+def _claims(engine: Engine) -> list[ClaimUse]:
+    return (engine.resources and engine.resources.claims) or []
+
+
 def _undefined_names(spec: Spec) -> Iterator[str]:
-    volumes = [volume.name for volume in spec.pod_template.spec.volumes or ()]
-    for index, mount in enumerate(spec.engine.volume_mounts):
-        if mount.name not in volumes:
-            yield (
-                f"spec.engine.volumeMounts[{index}].name: spec.podTemplate.spec.volumes has no "
-                f"{mount.name}{suggestion(mount.name, volumes)}"
-            )
+    engine, pod = spec.engine, spec.pod_template.spec
+    for field, uses, section, entries in (
+        ("volumeMounts", engine.volume_mounts, "volumes", pod.volumes),
+        ("resources.claims", _claims(engine), "resourceClaims", pod.resource_claims),
+    ):
+        defined = [entry.name for entry in entries or ()]
+        for index, name in enumerate([use.name for use in uses]):
+            if name not in defined:
+                yield (
+                    f"spec.engine.{field}[{index}].name: spec.podTemplate.spec.{section} has no "
+                    f"{name}{suggestion(name, defined)}"
+                )

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from kvseal_operator.api import names, review
 from kvseal_operator.api.crds import SERVICE_NAME, SERVICE_NAME_RULE, crds, schema_of
 from kvseal_operator.api.names import Object
+from kvseal_operator.api.refused_fields import refusal_of
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.schema import field_path
 from kvseal_operator.api.spelling import suggestion
@@ -80,6 +81,13 @@ def _schema(kind: str) -> Object:
     return next(schema_of(crd) for crd in crds() if crd["spec"]["names"]["kind"] == kind)
 
 
+def why_not_taken(name: str, section: Object) -> str:
+    """The refusal of a field that a section of the CRD does not take."""
+    refusals = {known: refusal_of(field) for known, field in section.get("properties", {}).items()}
+    taken = [known for known, refusal in refusals.items() if not refusal]
+    return refusals.get(name) or f"unknown field{suggestion(name, taken)}"
+
+
 def _explain(problem: ErrorDetails, schema: Object) -> str:
     for depth, step in enumerate(problem["loc"]):
         if schema.get("x-kubernetes-int-or-string"):
@@ -87,7 +95,7 @@ def _explain(problem: ErrorDetails, schema: Object) -> str:
             return f"{field_path(problem['loc'][:depth])}: must be {form}"
         fields = schema.get("properties", {})
         if problem["type"] == "extra_forbidden" and depth == len(problem["loc"]) - 1:
-            return f"{field_path(problem['loc'])}: unknown field{suggestion(str(step), fields)}"
+            return f"{field_path(problem['loc'])}: {why_not_taken(str(step), schema)}"
         schema = fields.get(step) or schema.get("items") or schema.get("additionalProperties", {})
     advice = (
         "; put it in quotes"

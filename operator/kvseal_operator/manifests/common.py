@@ -16,6 +16,8 @@ class Installation:
     pull_secrets: tuple[str, ...] = ()
     ca_bundle: str | None = None
     proxy_env: dict[str, str] = field(default_factory=dict)
+    assigned_user_ids: bool = False
+    """The cluster gives each pod its user and group, as OpenShift does, and refuses any other."""
 
 
 def labels(sid: SecureInferenceDeployment) -> dict[str, str]:

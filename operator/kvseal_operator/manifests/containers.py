@@ -1,5 +1,7 @@
 """Containers that the `restricted` Pod Security level admits, and the pieces of them."""
 
+from collections.abc import Sequence
+
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.status import StoreRef
 from kvseal_operator.manifests.common import Installation
@@ -11,7 +13,7 @@ CA_SETTINGS = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 def literal(text: str) -> str:
-    """A kubelet would expand `$(NAME)`, even to a Secret's value."""
+    """Text that a kubelet leaves as it is. It would expand `$(NAME)`, even to a Secret's value."""
     return text.replace("$", "$$")
 
 
@@ -39,12 +41,18 @@ def container(name: str, image: str, command: list[str], **more: object) -> Obje
         "command": [literal(word) for word in command],
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": confinement(),
         **more,
+    }
+
+
+def confinement(capabilities: Sequence[str] = ()) -> Object:
+    """A container's security context."""
+    added = {"add": list(capabilities)} if capabilities else {}
+    return {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"], **added},
     }
 
 

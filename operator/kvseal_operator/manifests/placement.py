@@ -11,6 +11,7 @@ from kvseal_operator.manifests.containers import volume
 
 USER = 65532
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+SERVING_ONLY = ("topologySpreadConstraints", "volumes", "resourceClaims")
 
 
 def template(
@@ -27,8 +28,7 @@ def template(
     if not serving_labels:
         # These spread serving pods out, and could leave no node for a Job.
         affinity = {key: affinity[key] for key in affinity.keys() & {"nodeAffinity"}}
-        overlay.pop("topologySpreadConstraints", None)
-        overlay.pop("volumes", None)
+        overlay = {key: value for key, value in overlay.items() if key not in SERVING_ONLY}
     policy = {"name": mounted.policy_name(sid.metadata.name), "optional": not serving_labels}
     pulls = [pull["name"] for pull in overlay.get("imagePullSecrets", ())]
     spec = overlay | ours
@@ -46,24 +46,29 @@ def template(
         "automountServiceAccountToken": False,
         # A Service named vllm would otherwise set VLLM_PORT.
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": USER,
-            "runAsGroup": USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
     }
-    if _writes_to_claim(spec):
-        # A new volume belongs to root. Only the top is checked, or each start would walk it all.
-        spec["securityContext"] |= {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    spec["securityContext"] = _security(overlay.get("securityContext", {}), spec, installation)
     labels = (tags.labels or {}) | common.labels(sid) | (serving_labels or {})
     annotations = (tags.annotations or {}) | {names.RUNTIME: installation.runtime_image}
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}
 
 
-def _writes_to_claim(spec: Object) -> bool:
-    claims = [v["persistentVolumeClaim"] for v in spec["volumes"] if "persistentVolumeClaim" in v]
-    return any(not claim.get("readOnly") for claim in claims)
+def _security(theirs: Object, spec: Object, installation: Installation) -> Object:
+    """Who the pod runs as. The makers' images would run as root, so some id must be named."""
+    security: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    ids = ["runAsUser", "runAsGroup"]
+    if "fsGroup" in theirs or any(map(_is_writable_claim, spec["volumes"])):
+        # A new volume belongs to root. Only the top is checked, or each start would walk it all.
+        ids.append("fsGroup")
+        security["fsGroupChangePolicy"] = "OnRootMismatch"
+    if not installation.assigned_user_ids:
+        security |= dict.fromkeys(ids, USER)
+    return security | theirs
+
+
+def _is_writable_claim(source: Object) -> bool:
+    claim = source.get("persistentVolumeClaim", source.get("ephemeral"))
+    return claim is not None and not claim.get("readOnly")
 
 
 def _pinned(affinity: Object, sid: SecureInferenceDeployment, node_region: str | None) -> Object:

@@ -133,6 +133,7 @@ def _engine(
             *containers.store_env(revision.store),
         ],
         **({"resources": engine.resources.dump()} if engine.resources else {}),
+        securityContext=containers.confinement(engine.capabilities),
         volumeMounts=[
             *_shared_mounts(),
             *map(mount, ("runtime", *models.volumes(parts))),

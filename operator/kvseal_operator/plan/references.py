@@ -49,7 +49,10 @@ def _engine_references(spec: Spec) -> Iterator[Reference]:
     for entry in spec.engine.env:
         if source := entry.value_from and entry.value_from.secret_key_ref:
             field = f"engine.env[{entry.name}]"
-            yield Reference(field, "Secret", source.name, (source.key,), may_be_empty=True)
+            optional = bool(source.optional)
+            yield Reference(
+                field, "Secret", source.name, (source.key,), may_be_empty=True, optional=optional
+            )
     for one in volumes.sources_in(spec):
         yield Reference(
             f"podTemplate.spec.volumes[{one.volume}]",
