@@ -972,6 +972,11 @@ spec:
                       - Request
                       type: string
                       description: A narrower scope than `cache.scope`. A wider one has no effect.
+                    maxRequests:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: Its requests in flight on each replica, in place of `gate.maxTenantRequests`.
                   type: object
                 description: Settings for single tenants, by name. They take effect without a restart.
                 maxProperties: 10000
@@ -1123,6 +1128,22 @@ spec:
                         type: object
                     type: object
                     description: The gate's requests and limits.
+                  allowedOrigins:
+                    description: The sites whose pages may call the gate from a browser; `["*"]` is any.
+                    items:
+                      maxLength: 300
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be like https://app.example.com, with no path, or *
+                        rule: self.matches(r'^(\*|[A-Za-z][A-Za-z0-9+.-]*://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?/?)$')
+                    maxItems: 64
+                    type: array
+                  maxTenantRequests:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: A tenant's requests in flight on each replica (2048). More get 429. No
+                      pod restarts.
                 type: object
                 description: The container that stands in front of the engine.
               region:

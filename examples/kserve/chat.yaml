@@ -33,7 +33,7 @@ spec:
       # So the gate is first, and its admin port is not listed.
       - name: kserve-container
         image: *kvseal
-        command: [kvseal, gate, --host=0.0.0.0, --port=8000, --admin-port=8001]
+        command: [kvseal, gate, "--host=::", --port=8000, --admin-port=8001]
         args: [--engine-socket=/kvseal/socket/engine.sock, --api-keys=/kvseal/tenants]
         env: &stamps
           - {name: KVSEAL_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}

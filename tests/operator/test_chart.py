@@ -120,9 +120,8 @@ def test_no_pod_of_the_chart_names_a_user_where_the_cluster_assigns_one(flags, a
     pods = [one["spec"] for one in made if one["kind"] in ("Deployment", "Pod")]
     contexts = [pod.get("template", {"spec": pod})["spec"]["securityContext"] for pod in pods]
     ids = {} if assigned else {"runAsUser": 65532, "runAsGroup": 65532}
-    assert (
-        contexts == [{"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}} | ids] * 3
-    )
+    confined = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    assert contexts == [confined | ids] * 3
     assert ("--assigned-user-ids" in str(pods)) == assigned
 
 

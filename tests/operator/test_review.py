@@ -119,6 +119,7 @@ def test_a_habit_from_a_deployment_is_named_with_its_remedy(engine, said):
 
 def test_a_flag_that_changes_nothing_here_is_pointed_to_its_field():
     assert "spec.model.uri" in warnings(engine=vllm("--revision", "v2"))
+    assert "spec.gate.allowedOrigins" in warnings(engine=vllm('--allowed_origins=["*"]'))
 
 
 def test_a_device_or_a_capability_that_may_not_reach_the_engine_gets_a_warning():

@@ -54,6 +54,8 @@ GOOD = [
     # Each engine has its own refusals.
     manifest(engine={"type": "SGLang", "args": ["--uds"], "env": [{"name": "VLLM_API_KEY"}]}),
     manifest(engine={"args": ["--warmups"], "env": [{"name": "EXA_API_KEY"}]}),
+    manifest(gate={"allowedOrigins": ["*", "https://App.example.com/", "http://[::1]:3000"]}),
+    manifest(gate={"maxTenantRequests": 64}, tenants={"acme": {"maxRequests": 1}}),
     manifest(tenants={"Any name: at all": {"scope": "Session"}}),
     manifest(podTemplate=volume(emptyDir={})),
     purge(all=True),
@@ -107,6 +109,9 @@ BAD = [
     (manifest(keys={"rotateEvery": "1d"}), "spec.keys.rotateEvery", "such as 90s"),
     (manifest(rollout={"maxSurge": "0%"}), "spec.rollout", "both 0"),
     (manifest(rollout={"maxSurge": "some"}), "spec.rollout.maxSurge", ""),
+    (manifest(gate={"allowedOrigins": ["app.example.com"]}), "allowedOrigins[0]", "like https://"),
+    (manifest(gate={"allowedOrigins": ["https://a.b/chat"]}), "allowedOrigins[0]", "with no path"),
+    (manifest(gate={"maxTenantRequests": 0}), "maxTenantRequests", "greater than or equal to 1"),
     (manifest(region="eu west"), "spec.region", "a label can have"),
     (
         manifest(podTemplate={"spec": {"hostNetwork": True}}),

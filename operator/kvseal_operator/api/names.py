@@ -30,6 +30,7 @@ TENANTS_DISABLED = f"{GROUP}/cache-disabled-tenants"
 # The operator's own.
 ROTATION_STATE = f"{GROUP}/rotation"
 RUNTIME = f"{GROUP}/runtime"
+POLICY_VERSION = f"{GROUP}/policy-version"
 ADMIN_TOKEN = f"{GROUP}/admin-token"
 NUDGED = f"{GROUP}/nudged-at"
 FINALIZER = f"{GROUP}/purge"

@@ -13,6 +13,10 @@ HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 DOWNLOAD_ENV = (*HUB_TOKENS, "HF_ENDPOINT", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 # Flags that the engine takes, and that change nothing here, with the field that does their work.
 IDLE_FLAGS = {
+    **dict.fromkeys(
+        ("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
+        "the gate answers browsers, so use spec.gate.allowedOrigins",
+    ),
     "--revision": "put it after an @ in spec.model.uri",
     "--download-dir": "use spec.model.cacheClaimName",
     "--hf-token": "put it, as HF_TOKEN, in the Secret of spec.model.credentialsSecretName",

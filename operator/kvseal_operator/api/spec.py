@@ -9,6 +9,7 @@ from kvseal.core.policy import Batching, Scope, Scrub
 from kvseal_operator.api.engine import Engine, Resources
 from kvseal_operator.api.identity import Identity
 from kvseal_operator.api.model import ModelSpec
+from kvseal_operator.api.names import Object
 from kvseal_operator.api.placement import DisruptionBudget, NetworkPolicy, PodTemplate
 from kvseal_operator.api.schema import (
     Count,
@@ -43,6 +44,15 @@ Rate = Annotated[
     Field(max_length=16),
     matching("[1-9][0-9]{0,8}(Ki|Mi|Gi)", "must be bytes a second, such as 200Mi"),
 ]
+Origin = Annotated[
+    str,
+    Field(max_length=300),
+    matching(
+        r"\*|[A-Za-z][A-Za-z0-9+.-]*://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?/?",
+        "must be like https://app.example.com, with no path, or *",
+    ),
+]
+Positive = Annotated[int, Field(strict=True, ge=1, le=2**31 - 1)]
 
 
 class Store(Model):
@@ -83,6 +93,8 @@ class Tenant(Model):
     """The kill switch, for this tenant."""
     scope: Scope | None = None
     """A narrower scope than `cache.scope`. A wider one has no effect."""
+    max_requests: Positive | None = None
+    """Its requests in flight on each replica, in place of `gate.maxTenantRequests`."""
 
 
 class Keys(Model):
@@ -99,6 +111,14 @@ class Gate(Model):
     """The hosts from which a request may have the engine fetch media."""
     resources: Resources | None = None
     """The gate's requests and limits."""
+    allowed_origins: list[Origin] = Field(default_factory=list, max_length=64)
+    """The sites whose pages may call the gate from a browser; `["*"]` is any."""
+    max_tenant_requests: Positive | None = None
+    """A tenant's requests in flight on each replica (2048). More get 429. No pod restarts."""
+
+    def chosen(self) -> Object:
+        """Less what pods follow live, which is no cause to replace them."""
+        return {k: v for k, v in super().chosen().items() if k != "maxTenantRequests"}
 
 
 class Rollout(Model):

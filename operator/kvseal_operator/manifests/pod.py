@@ -16,6 +16,8 @@ HTTP_PORT = 8000
 ADMIN_PORT = 8001
 REPLICA_PORT = 8002
 ADAPTER_TENANTS = "--adapter-tenants"
+# Raised when the policy gains an entry, since a pod stops serving at one that it does not know.
+POLICY_VERSION = "2"
 RUNTIME = "/kvseal/runtime"
 SOCKET = "/kvseal/socket/engine.sock"
 # A Service goes on sending to a pod for a moment after the pod is told to stop.
@@ -29,6 +31,11 @@ def by_digest(image: str, digest: str) -> str:
 def restricts_adapters(pod: Object) -> bool:
     """Whether the gate of a pod, or of a template, follows who may use each adapter."""
     return any(ADAPTER_TENANTS in c.get("command", ()) for c in pod["spec"].get("containers", ()))
+
+
+def reads_whole_policy(pod: Object) -> bool:
+    """Whether a pod, or a template, knows every entry that this operator may write."""
+    return bool(pod["metadata"].get("annotations", {}).get(names.POLICY_VERSION) == POLICY_VERSION)
 
 
 def pod_template(
@@ -65,6 +72,7 @@ def pod_template(
     template = placement.template(
         sid, installation, spec, serving_labels=labels, node_region=revision.node_region
     )
+    template["metadata"]["annotations"][names.POLICY_VERSION] = POLICY_VERSION
     if token:
         template["metadata"]["annotations"][names.ADMIN_TOKEN] = token
     return template
@@ -160,10 +168,11 @@ def _gate(
     command = [
         *("kvseal", "gate", "--engine", kind.package, "--engine-socket", SOCKET),
         *("--identity-file", f"{POLICY}/{mounted.identity_file(sid.spec.identity)}"),
-        *("--host", "0.0.0.0", "--port", str(HTTP_PORT), "--admin-port", str(ADMIN_PORT)),  # noqa: S104
+        *("--host", "::", "--port", str(HTTP_PORT), "--admin-port", str(ADMIN_PORT)),
         *("--drain-timeout", str(seconds(sid.spec.rollout.drain_timeout))),
         *(["--tls", "/kvseal/tls"] if gate.tls_secret_name else []),
         *(f"--media-host={host}" for host in gate.media_hosts),
+        *(f"--allowed-origin={origin}" for origin in gate.allowed_origins),
     ]
     if revision.adapters:
         command += [ADAPTER_TENANTS, f"{POLICY}/{mounted.adapters_file(revision.id)}"]

@@ -1,14 +1,17 @@
 """The policy that pods follow live, and what a change of it sets off."""
 
 import json
+from dataclasses import replace
 
 from kvseal.core.boundary import tenant_label
 from kvseal.core.keyring import Keyring
 from kvseal.core.policy import Policy, TenantPolicy
 from kvseal_operator.api import names
+from kvseal_operator.api.names import Object
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.spec import Tenant
 from kvseal_operator.manifests.mounted import identity_file, identity_flags, policy_map
+from kvseal_operator.manifests.pod import reads_whole_policy
 from kvseal_operator.plan.adapters import follow_adapters
 from kvseal_operator.plan.generations import (
     generation_of,
@@ -26,12 +29,12 @@ MANY_TENANTS = 10
 
 
 def plan_policy(plan: Plan, ring: Keyring | None) -> Policy:
-    """It follows the spec even while a rollout is stalled: the switch must always work."""
+    """Plan the policy. It follows the spec even in a stall, since the switch must always work."""
     _follow_switch(plan, ring)
     _follow_tenants(plan)
     files = _follow_identity(plan) | follow_adapters(plan)
     check_names(plan, ring)
-    policy = _policy(plan)
+    policy = _with_limits(plan, _policy(plan))
     plan.children.append(policy_map(plan.sid, policy, files, plan.installation))
     cache = plan.status.cache
     if policy.digest != cache.policy:
@@ -74,8 +77,33 @@ def _policy(plan: Plan) -> Policy:
     )
 
 
+def _with_limits(plan: Plan, policy: Policy) -> Policy:
+    """Add the tenants' limits, unless a pod cannot read them and so would stop serving."""
+    spec = plan.sid.spec
+    tenants = {
+        name: replace(policy.tenants[name], max_requests=own.max_requests)
+        for name, own in spec.tenants.items()
+    }
+    limited = replace(
+        policy,
+        max_tenant_requests=spec.gate.max_tenant_requests,
+        tenants={**policy.tenants, **tenants},
+    )
+    if limited == policy or all(map(reads_whole_policy, _pods_and_templates(plan))):
+        return limited
+    restart = f"kubectl kvseal restart {plan.sid.metadata.name}"
+    plan.notice("LimitsWaiting", f"tenants' limits wait for newer pods; run `{restart}`")
+    return policy
+
+
+def _pods_and_templates(plan: Plan) -> list[Object]:
+    """Those that run, and those that may start."""
+    templates = [plan.status.pod_template, plan.status.stable and plan.status.stable.pod_template]
+    return [*(json.loads(one.text) for one in templates if one), *plan.observed.serving_pods]
+
+
 def _follow_switch(plan: Plan, ring: Keyring | None) -> None:
-    """Caching resumes under a new generation: whatever made somebody turn it off stays out."""
+    """Turn caching off, or on under a new generation, so that what was wrong stays out."""
     why, off, was = why_all_off(plan.sid), tenants_off(plan.sid), plan.status.cache
     # The plugin turns the mounted policy off itself, so that may know more than status does.
     # If its generation is behind, a new one is on its way to the pods already.
@@ -130,7 +158,7 @@ def _follow_tenants(plan: Plan) -> None:
 
 
 def _follow_identity(plan: Plan) -> dict[str, str]:
-    """Under other settings the same name may be another tenant, so nothing cached carries over."""
+    """The identity files. New settings start cold, since a name may now be another tenant's."""
     identity = plan.sid.spec.identity
     digest = names.digest(identity.chosen())
     if plan.status.cache.identity not in (None, digest):
@@ -140,10 +168,7 @@ def _follow_identity(plan: Plan) -> dict[str, str]:
     plan.report(cache=plan.status.cache.but(identity=digest))
 
     # Pods that mount another Secret keep their own file, for as long as any may start or run.
-    templates = [plan.status.pod_template, plan.status.stable and plan.status.stable.pod_template]
-    in_use = json.dumps(
-        [t.text for t in templates if t] + [p["spec"] for p in plan.observed.serving_pods]
-    )
+    in_use = json.dumps([pod["spec"] for pod in _pods_and_templates(plan)])
     kept = {
         n: text
         for n, text in mounted_files(plan.observed).items()

@@ -1,0 +1,65 @@
+"""How the settings for tenants and clients reach the gate: live, or as its flags."""
+
+import argparse
+import json
+
+from kvseal.cli import gate
+from kvseal.core.policy import Policy
+from kvseal_operator.api.resources import SecureInferenceDeployment
+from kvseal_operator.manifests.common import Installation
+from kvseal_operator.plan.preview import children, effect
+from tests.operator.space import SID, manifest, merged
+
+LIMITS = {"gate": {"maxTenantRequests": 64}, "tenants": {"acme": {"maxRequests": 2}}}
+
+
+def resource(**spec):
+    return SecureInferenceDeployment.model_validate(manifest(**spec))
+
+
+def gate_args(**spec):
+    """As the gate's own parser reads the pod's command."""
+    _, deployment, _ = children(resource(**spec), Installation("kvseal"))
+    gate.arguments(parser := argparse.ArgumentParser())
+    return parser.parse_args(deployment["spec"]["template"]["spec"]["containers"][1]["command"][2:])
+
+
+def policy_of(site):
+    return Policy.loads(site.get("ConfigMap", "chat-policy")["data"]["policy.json"].encode())
+
+
+def caps(policy):
+    return [policy.for_tenant(name).max_requests for name in ("acme", "zephyr")]
+
+
+def test_the_gate_listens_on_both_families_and_takes_origins_as_people_copy_them():
+    args = gate_args(gate={"allowedOrigins": ["https://App.example.com:443/", "http://[::1]:3000"]})
+    assert args.host == "::"
+    assert args.allowed_origin == ["https://app.example.com", "http://[::1]:3000"]
+
+
+def test_a_new_flag_restarts_pods_in_the_same_revision():
+    changed = effect(resource(), resource(gate={"allowedOrigins": ["*"]}), Installation("kvseal"))
+    assert (changed.restarts_pods, changed.new_revision) == (True, False)
+
+
+def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):
+    before = simulated.deploy()["generation"], simulated.lifetimes()
+    simulated.edit(**LIMITS)
+    assert (simulated.ready()["generation"], simulated.lifetimes()) == before
+    assert caps(simulated.node.serving()[0].policy) == [2, 64]
+
+
+def test_limits_wait_for_a_restart_if_a_pod_would_stop_serving_at_them(simulated):
+    template = json.loads(simulated.deploy()["podTemplate"]["text"])
+    del template["metadata"]["annotations"]["kvseal.io/policy-version"]
+    stored = {"status": {"podTemplate": {"text": json.dumps(template)}}}
+    simulated.server.replace(merged(simulated.get(SID), stored))
+    simulated.run(40)
+    assert not simulated.ready()["warnings"]
+
+    simulated.edit(**LIMITS)
+    assert "kubectl kvseal restart chat" in simulated.reaches("Ready", "LimitsWaiting")
+    assert caps(policy_of(simulated)) == [None, None]
+    simulated.plugin("restart", "chat", "--wait")
+    simulated.until(lambda: caps(policy_of(simulated)) == [2, 64])
