@@ -18,13 +18,12 @@ ALERTS = {
     for rule in group["rules"]
     if "alert" in rule
 }
+ABOUT_THE_OPERATOR = ("KvsealOperatorDown", "KvsealReconcileFailing")
 END = 300  # minutes; a series has a value a minute
 
 # With a rollout at minute 200, a drill of the switch, one store fault, and a pod's restart.
 HEALTHY = {
     "kvseal_operator_leader": "1x100 0x2 1x200",
-    'kvseal_operator_purges_total{outcome="Verified"}': "0x200 1x100",
-    'kvseal_operator_purges_total{outcome="Unverified"}': "0x300",
     'kvseal_resource_state{condition="Ready",reason="Serving"}': "1x300",
     "kvseal_resource_cache_enabled": "1x100 0x5 1x200",
     'kvseal_operator_reconciles_total{result="error"}': "0x100 1+1x3 4x200",
@@ -51,6 +50,7 @@ HEALTHY = {
 COLLAPSE = {'kvseal_prompt_tokens_total{tier="engine"}': "0+9000x230 2070000x70"}
 FAULT = {"kvseal_engine_fault": "0x100 1x200"}
 NO_PASS = {"kvseal_self_test_last_pass_timestamp_seconds": "60x300"}
+UNVERIFIED = "kvseal_operator_purge_unverified_timestamp_seconds"
 FAULTS = [
     ("KvsealEntryRejected", {'kv_reject_mismatch_total{tenant="a",tier="store"}': "0x295 1x5"}),
     ("KvsealEntryRejected", {'kv_reject_region_total{tenant="a",tier="store"}': "0x295 1x5"}),
@@ -67,7 +67,9 @@ FAULTS = [
     (None, COLLAPSE | {"kvseal_resource_cache_enabled": "1x230 0x70"}),
     ("KvsealRotationOverdue", {"kvseal_resource_rotation_due_timestamp_seconds": "6000x300"}),
     ("KvsealPurgeFailing", {"kvseal_resource_purges_failing": "0x280 1x20"}),
-    ("KvsealPurgeUnverified", {'kvseal_operator_purges_total{outcome="Unverified"}': "0x280 1x20"}),
+    ("KvsealPurgeUnverified", {UNVERIFIED: "_x280 16800x20"}),
+    ("KvsealPurgeUnverified", {UNVERIFIED: "_x280 16800 stale"}),  # the operator then restarted
+    (None, {UNVERIFIED: "_x230 13800x70"}),
     ("KvsealPolicyStale", {"kvseal_resource_unconfirmed_pods": "0x290 1x10"}),
     ("KvsealCacheLeftOff", {"kvseal_resource_cache_enabled": "1x20 0x280"}),
     ("KvsealCacheLeftOff", {"kvseal_resource_tenants_off": "0x20 1x280"}),
@@ -105,7 +107,11 @@ def test_healthy_running_never_fires_an_alert(tmp_path):
 @pytest.mark.parametrize(("alert", "fault"), FAULTS)
 def test_a_fault_fires_its_alert_and_no_other(tmp_path, alert, fault):
     # Only the end is judged, so fewer evaluations will do.
-    check(tmp_path, HEALTHY | fault, 'ALERTS{alertstate="firing"}', alert, every="3m")
+    # Each alert says where, but for those about the operator itself.
+    where = "" if alert in (None, *ABOUT_THE_OPERATOR) else ',namespace="team",resource="chat"'
+    others = f'ALERTS{{alertstate="firing",alertname!="{alert}"}}'
+    firing = f'ALERTS{{alertstate="firing"{where}}} or {others}'
+    check(tmp_path, HEALTHY | fault, firing, alert, every="3m")
 
 
 def test_every_alert_is_tested_documented_and_has_a_runbook():

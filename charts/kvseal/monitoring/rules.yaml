@@ -122,12 +122,15 @@ groups:
           summary: "A purge of {{ $labels.resource }} keeps failing."
           runbook_url: docs/runbooks.md#store-outage
 
-      # Not by resource, which may be gone by the time that its purge ends.
+      # This series outlasts the resource, which may be gone by the time that its purge ends.
       - alert: KvsealPurgeUnverified
-        expr: sum(increase(kvseal_operator_purges_total{outcome="Unverified"}[1h])) > 0
+        expr: |
+          time() - max by (namespace, resource) (
+            max_over_time(kvseal_operator_purge_unverified_timestamp_seconds[1h])
+          ) < 3600
         labels: {severity: critical}
         annotations:
-          summary: A purge ended without proof that the state is gone.
+          summary: "A purge of {{ $labels.resource }} ended without proof that the state is gone."
           runbook_url: docs/runbooks.md#purge-drill
 
       - alert: KvsealPolicyStale
