@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from kvseal.gate.limits import BODY_BYTES
-from kvseal.gate.screening.document import MAX_DEPTH, MAX_SEPARATORS
+from kvseal.gate.limits import BODY_BYTES, BODY_DEPTH, BODY_SEPARATORS
 from kvseal.gate.screening.workers import INLINE_BYTES
 from tests.gate.rig import COMPLETIONS, ONE_BUCKET, finish
 
@@ -68,7 +67,7 @@ def test_only_plain_json_in_utf8_is_taken(gate, header, body):
 
 
 @pytest.mark.parametrize(
-    ("depth", "status"), [(MAX_DEPTH, 200), (MAX_DEPTH + 1, 400), (10**5, 400)]
+    ("depth", "status"), [(BODY_DEPTH, 200), (BODY_DEPTH + 1, 400), (10**5, 400)]
 )
 def test_nesting_is_capped(gate, depth, status):
     lists = depth - 1
@@ -86,7 +85,7 @@ def test_a_chunked_body_is_refused_at_the_cap_before_it_ends(gate):
 
 
 def test_a_body_of_too_many_values_is_refused(gate):
-    reply = gate.ask(with_stop(b"[%s0]" % (b"0," * MAX_SEPARATORS)), path=COMPLETIONS)
+    reply = gate.ask(with_stop(b"[%s0]" % (b"0," * BODY_SEPARATORS)), path=COMPLETIONS)
     assert (reply.status, reply.error["code"]) == (413, "body_too_large")
 
 

@@ -23,7 +23,7 @@ CASES = [(engine, *case) for engine in ROUTES for case in ON_BOTH] + [("vllm", *
 
 
 def screened(engine, path, body):
-    return screen(ROUTES[engine].served[path], json.dumps(body).encode(), frozenset())
+    return screen(ROUTES[engine].served[path], json.dumps(body).encode())
 
 
 @pytest.mark.parametrize(("engine", "path", "body"), CASES)

@@ -4,11 +4,10 @@ import ast
 
 import pytest
 
+from kvseal.gate.limits import LOGPROBS, SEQUENCES
 from kvseal.gate.screening.document import dumps
 from kvseal.gate.screening.engines import ROUTES
-from kvseal.gate.screening.engines.sglang import MAX_LOGPROBS
 from kvseal.gate.screening.screened import screen
-from kvseal.gate.screening.sequences import MAX_SEQUENCES
 from kvseal.gate.screening.workers import INLINE_BYTES
 from tests.gate import rig
 from tests.gate.classifying import assert_refused, declared_in, unclassified
@@ -145,7 +144,7 @@ def test_what_the_salt_does_not_cover_is_refused_with_the_reason(gate, path, ext
         {"beam_width": 2},
         {"is_normalized": True},
         {"return_hidden_states": True},
-        {"n": MAX_SEQUENCES + 1},
+        {"n": SEQUENCES + 1},
         {"lora_path": "legal"},
     ],
 )
@@ -191,13 +190,13 @@ def test_media_is_refused(gate, path, extra):
     ],
 )
 def test_logprobs_have_a_cap(gate, path, name):
-    assert f"{MAX_LOGPROBS} at most" in refused(gate, path, {name: MAX_LOGPROBS + 1})
-    assert "must be an integer" in refused(gate, path, {name: str(MAX_LOGPROBS + 1)})
-    assert gate.ask(BODIES[path] | {name: MAX_LOGPROBS}, path=path).status == 200
+    assert f"{LOGPROBS} at most" in refused(gate, path, {name: LOGPROBS + 1})
+    assert "must be an integer" in refused(gate, path, {name: str(LOGPROBS + 1)})
+    assert gate.ask(BODIES[path] | {name: LOGPROBS}, path=path).status == 200
 
 
-TOO_MANY = [0] * (MAX_LOGPROBS + 1)
-HALF = MAX_SEQUENCES // 2
+TOO_MANY = [0] * (LOGPROBS + 1)
+HALF = SEQUENCES // 2
 
 
 @pytest.mark.parametrize(
@@ -213,7 +212,7 @@ HALF = MAX_SEQUENCES // 2
         (GENERATE, {"text": ["a", "b"], "return_logprob": [True]}, "return_logprob can be"),
         (GENERATE, {"token_ids_logprob": TOO_MANY}, "token_ids_logprob is refused"),
         (GENERATE, {"token_ids_logprob": [[0], TOO_MANY]}, "token_ids_logprob is refused"),
-        (GENERATE, {"text": ["a"] * (MAX_SEQUENCES + 1)}, "n times"),
+        (GENERATE, {"text": ["a"] * (SEQUENCES + 1)}, "n times"),
         (GENERATE, {"text": ["a"] * 3, "sampling_params": {"n": HALF}}, "n times"),
         (GENERATE, {"text": ["a"] * 3, "sampling_params": [{"n": HALF}] * 3}, "n times"),
         (COMPLETIONS, {"prompt": ["a"] * 3, "n": HALF}, "n times"),
@@ -230,7 +229,7 @@ def test_a_request_of_the_wrong_shape_or_size_is_a_400_that_says_so(gate, path, 
         (COMPLETIONS, {"json_schema": "{}", "return_hidden_states": False}),
         (GENERATE, {"sampling_params": {"ebnf": "root ::= 'a'", "n": 2}, "lora_path": "legal"}),
         (GENERATE, {"text": ["a", "b"], "sampling_params": [{"n": HALF}] * 2}),
-        (GENERATE, {"text": None, "input_ids": [1] * (MAX_SEQUENCES + 1), "stream": True}),
+        (GENERATE, {"text": None, "input_ids": [1] * (SEQUENCES + 1), "stream": True}),
         (GENERATE, {"text": ["a"] * 200, "token_ids_logprob": [[1]] * 200}),
     ],
 )
@@ -243,6 +242,6 @@ def test_the_engines_harmless_fields_pass_whole(gate, path, extra):
 @pytest.mark.parametrize(("field", "head"), [("text", "a" * 256), ("input_ids", [1] * 64)])
 def test_the_opening_of_a_generation_is_the_head_of_its_first_prompt(field, head):
     def opening(prompt):
-        return screen(SERVED[GENERATE], dumps({field: prompt}), frozenset()).opening
+        return screen(SERVED[GENERATE], dumps({field: prompt})).opening
 
     assert opening(head) == opening(head * 2) == opening([head, head[1:]]) != opening(head[1:])

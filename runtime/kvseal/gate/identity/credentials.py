@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from kvseal.gate import limits
 from kvseal.gate.identity import Identity
-from kvseal.gate.names import MAX_NAME
 from kvseal.gate.refusal import Refusal, unauthenticated
 
 
@@ -50,6 +50,7 @@ def single_header(request: web.BaseRequest, header: str) -> str | None:
 
 def name_in(value: object, source: str) -> str | None:
     """A name, if one was given. A blank one is a lookup that failed, and would pool strangers."""
-    if value is None or (isinstance(value, str) and value.strip() and len(value) <= MAX_NAME):
+    longest = limits.NAME_CHARACTERS
+    if value is None or (isinstance(value, str) and value.strip() and len(value) <= longest):
         return value
-    raise unauthenticated(f"{source} must be one name of 1 to {MAX_NAME} characters")
+    raise unauthenticated(f"{source} must be one name of 1 to {longest} characters")

@@ -11,11 +11,9 @@ from typing import Any
 import jiter
 import pydantic_core
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import Refusal
 
-MAX_DEPTH = 64
-# Parsed values take many times the memory of their text, so they have a cap of their own.
-MAX_SEPARATORS = 3_000_000
 # How the parser's complaints start, and what they mean. The first goes on to quote the key.
 PARSER_ERRORS = {
     "Detected duplicate key": "an object has the same key twice",
@@ -35,8 +33,8 @@ def separators(data: bytes | bytearray) -> int:
 
 def loads(data: bytes | bytearray) -> Document:
     """Parse a body, or refuse one that is too big or could be read in two ways."""
-    if len(data) > MAX_SEPARATORS and separators(data) > MAX_SEPARATORS:
-        raise too_large(f"has more than {MAX_SEPARATORS:,} commas and opening brackets")
+    if len(data) > limits.BODY_SEPARATORS and separators(data) > limits.BODY_SEPARATORS:
+        raise too_large(f"has more than {limits.BODY_SEPARATORS:,} commas and opening brackets")
     text = bytes(data).removeprefix(codecs.BOM_UTF8)  # decoding would copy a large body twice
     try:
         # No cache of strings, which would keep pieces of one tenant's body for the next.
@@ -63,7 +61,7 @@ def _unreadable(complaint: str) -> Refusal:
 
 def _require_shallow_and_finite(document: Document) -> None:
     level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
+    for _ in range(limits.BODY_DEPTH):
         parents, level = level, []
         for parent in parents:
             for child in parent.values() if type(parent) is dict else parent:
@@ -85,4 +83,5 @@ def too_large(problem: str) -> Refusal:
 
 
 def _too_deep() -> Refusal:
-    return Refusal(400, "body_too_deep", f"the body is nested more than {MAX_DEPTH} levels deep")
+    message = f"the body is nested more than {limits.BODY_DEPTH} levels deep"
+    return Refusal(400, "body_too_deep", message)

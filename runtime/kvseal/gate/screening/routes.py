@@ -34,7 +34,7 @@ _REFUSED_FOR_ALL = {
     """,
     MEASURED: "/update_weight_version",
     OWNERS: """
-        /health /health_generate /ping /ready /metrics /server_info /kvseal/status
+        /health /health_generate /ping /ready /metrics /server_info /kvseal/status /kvseal/usage
         /docs /docs/oauth2-redirect /redoc /openapi.json
     """,
     UNSALTED: "/v2/embed /v1/audio/transcriptions /v1/realtime",

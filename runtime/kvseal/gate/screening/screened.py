@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvseal.core.encoding import encode
-from kvseal.gate.names import MAX_NAME, joined, narrowing_name
+from kvseal.gate import limits
+from kvseal.gate.names import joined, narrowing_name
 from kvseal.gate.refusal import invalid
 from kvseal.gate.screening.document import Document, dumps, loads
 from kvseal.gate.screening.routes import RESPONSES, Route
 from kvseal.gate.screening.rules import Hosts, Unfit, object_of
 
 NARROWING = ("cache_salt", "prompt_cache_key")
-MAX_ADAPTERS = 64
 AFTER_SALT = b'"}'
 
 
@@ -39,7 +39,7 @@ class Screened:
         return b"".join((self.before_salt, salt.encode(), AFTER_SALT)) if self.before_salt else b""
 
 
-def screen(route: Route, data: bytes | bytearray, hosts: Hosts) -> Screened:
+def screen(route: Route, data: bytes | bytearray, hosts: Hosts = frozenset()) -> Screened:
     given = loads(data)
     narrowing = joined(*(narrowing_name(given.get(name), name) for name in NARROWING))
     try:
@@ -68,16 +68,16 @@ def _names(document: Document) -> tuple[str | None, list[str]]:
     """The model, and the adapters that SGLang's own route names apart, one for each prompt."""
     given = document.get("lora_path")
     names = {_name("lora_path", one) for one in (given if isinstance(given, list) else [given])}
-    if len(names) > MAX_ADAPTERS:
-        raise invalid("lora_path", f"must name at most {MAX_ADAPTERS} adapters")
+    if len(names) > limits.ADAPTERS_A_REQUEST:
+        raise invalid("lora_path", f"must name at most {limits.ADAPTERS_A_REQUEST} adapters")
     # To an engine, an empty model is the usual one. An empty adapter is an unknown one.
     return _name("model", document.get("model")) or None, [one for one in names if one is not None]
 
 
 def _name(field: str, value: object) -> str | None:
-    if value is None or (isinstance(value, str) and len(value) <= MAX_NAME):
+    if value is None or (isinstance(value, str) and len(value) <= limits.NAME_CHARACTERS):
         return value
-    raise invalid(field, f"must be a name of at most {MAX_NAME} characters")
+    raise invalid(field, f"must be a name of at most {limits.NAME_CHARACTERS} characters")
 
 
 def _turn(document: Document, narrowing: str | None, opening: str, model: str | None) -> Screened:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import invalid
 from kvseal.gate.screening.document import Document
 from kvseal.gate.screening.rules import at_most
 
-MAX_SEQUENCES = 4096
 STALL = "it could stall the scheduler that all tenants share"
 
-choices = at_most(MAX_SEQUENCES, STALL)
+choices = at_most(limits.SEQUENCES, STALL)
 
 
 def batch_size(prompt: Any) -> int | None:
@@ -19,8 +19,8 @@ def batch_size(prompt: Any) -> int | None:
 
 
 def require_few(prompts: int | None, settings: list[Document]) -> None:
-    if (prompts or 1) * max(1, *(one.get("n", 1) for one in settings)) > MAX_SEQUENCES:
-        raise invalid("n", f"times the number of prompts must be {MAX_SEQUENCES:,} at most")
+    if (prompts or 1) * max(1, *(one.get("n", 1) for one in settings)) > limits.SEQUENCES:
+        raise invalid("n", f"times the number of prompts must be {limits.SEQUENCES:,} at most")
 
 
 def check_completion(document: Document) -> None:
@@ -29,5 +29,5 @@ def check_completion(document: Document) -> None:
 
 def check_inputs(names: str, document: Document) -> None:
     for name in names.split():
-        if (batch_size(document.get(name)) or 1) > MAX_SEQUENCES:
-            raise invalid(name, f"must have {MAX_SEQUENCES:,} items at most")
+        if (batch_size(document.get(name)) or 1) > limits.SEQUENCES:
+            raise invalid(name, f"must have {limits.SEQUENCES:,} items at most")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvseal.gate import limits
 from kvseal.gate.refusal import invalid
 from kvseal.gate.screening import chat, common, messages, opening, responses, routes, sequences
 from kvseal.gate.screening.document import Document
@@ -20,8 +21,6 @@ from kvseal.gate.screening.rules import (
 )
 from kvseal.gate.screening.sequences import STALL
 
-# SGLang would list the whole vocabulary at each position.
-MAX_LOGPROBS = 128
 PER_PROMPT = (
     "sampling_params",
     "lora_path",
@@ -38,7 +37,7 @@ UNCHECKED = "kvseal cannot yet check the state that it uses"
 ADAPTER = "name the adapter as model"
 INNER = "it is for the engine's own use"
 
-_logprobs = at_most(MAX_LOGPROBS, STALL)
+_logprobs = at_most(limits.LOGPROBS, STALL)
 
 
 def _logprob_tokens(value: Any, hosts: Hosts) -> Any:
