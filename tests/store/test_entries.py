@@ -44,11 +44,21 @@ def test_count_present_gives_the_leading_run_and_opens_nothing(server, ring):
     assert entries.get_many([a, b, c, d]) == [b"a", b"b", None, b"d"]
 
 
+def test_which_present_sees_past_a_gap_and_counts_nothing(entries, ring):
+    a, b, c = addresses(ring, 3)
+    entries.put_many([(a, b"a"), (c, b"c")])
+    with counting() as counts:
+        assert entries.which_present([a, b, c]) == [True, False, True]
+        assert entries.which_present([]) == []
+    assert counts == {}
+
+
 def test_a_lookup_in_a_dead_store_is_a_counted_miss(ring):
     url = f"redis://127.0.0.1:{free_port()}"
     entries = Entries.connect(url, ring=lambda: ring, policy=Policy, prefix="p")
     with counting() as counts:
         assert entries.count_present(addresses(ring, 3)) == 0
+        assert entries.which_present(addresses(ring, 3)) == [False] * 3
     assert counts == {"kv_miss:store_fault": 1}
 
 
@@ -104,6 +114,7 @@ def test_the_policy_keeps_work_in_flight_from_the_store(
         assert entries.put_many([(late, b"late")]) == [False]
     assert counts == {f"kv_miss:{reason}": 2, f"dropped_writes:{reason}": 1}
     assert len(Raw(memory).keys()) == 2
+    assert entries.which_present([stored, other]) == [False, spares_others]
     assert entries.get_many([stored, other]) == [None, b"other" if spares_others else None]
 
 

@@ -131,17 +131,20 @@ class Entries:
         moment = self._moment()
         reasons = [*_bars(addresses, moment), "absent"]
         allowed = next(index for index, reason in enumerate(reasons) if reason)
-        count, fault = 0, None
-        if moment and allowed:
-            keys = [self._locate(address, moment.ring).store_key for address in addresses[:allowed]]
-            try:
-                count = [*self._backend.exists(keys), False].index(False)
-            except Exception as error:
-                self._report.fault("look entries up", error)
-                fault = "store_fault"
+        found = self._exists(addresses[:allowed], moment)
+        count = [*(found or ()), False].index(False)
         if count < len(addresses):
-            _series(addresses[count]).miss(fault or reasons[count] or "absent")
+            reason = "store_fault" if found is None else reasons[count]
+            _series(addresses[count]).miss(reason or "absent")
         return count
+
+    def which_present(self, addresses: Sequence[Address]) -> list[bool]:
+        """For each address, whether it holds something. It opens nothing and counts no miss."""
+        moment = self._moment()
+        bars = _bars(addresses, moment)
+        allowed = [address for address, bar in zip(addresses, bars, strict=True) if not bar]
+        found = iter(self._exists(allowed, moment) or ())
+        return [not bar and next(found, False) for bar in bars]
 
     def close(self) -> None:
         self._backend.close()
@@ -156,6 +159,17 @@ class Entries:
     def _locate(self, address: Address, ring: Keyring) -> Place:
         header = Header.of(address, ring, self._keyspace.prefix)
         return Place(self._keyspace.entry(address, header.address_digest), header)
+
+    def _exists(self, addresses: Sequence[Address], moment: Moment | None) -> list[bool] | None:
+        """Whether each holds something, in one round trip, or None after a fault."""
+        if not (moment and addresses):
+            return []
+        keys = [self._locate(address, moment.ring).store_key for address in addresses]
+        try:
+            return self._backend.exists(keys)
+        except Exception as error:
+            self._report.fault("look entries up", error)
+            return None
 
     def _write(self, items: list[tuple[Address, memoryview]], moment: Moment) -> list[bool]:
         """Whether each was stored, or an empty list after a fault."""
