@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from devcluster.setup.programs import program
+from kvseal.provenance.download import JOURNAL
 from kvseal.provenance.fingerprint import fingerprint
 from tests.operator.space import STAND_IN, write_model
 from tests.support.processes import eventually, free_port, listening, running
@@ -28,7 +29,14 @@ def served(tmp_path_factory):
     write_model(root / "bucket" / "llm2", "another model, whose name starts alike")
     (root / "hub" / "main").write_text(COMMIT)
     s3, hub = free_port(), free_port()
-    bucket = [program("rclone"), "serve", "s3", root, f"--addr=127.0.0.1:{s3}"]
+    bucket = [
+        program("rclone"),
+        "serve",
+        "s3",
+        root,
+        f"--addr=127.0.0.1:{s3}",
+        "--dir-cache-time=0",
+    ]
     mirror = [sys.executable, STAND_IN / "hub.py", root / "hub", "127.0.0.1", hub, "hf_right"]
     with (
         running([*bucket, "--auth-key=reader,right-secret"], root / "log"),
@@ -70,10 +78,10 @@ def test_a_download_holds_exactly_the_files_that_are_measured(
         "weights": model.weights,
         "tokenizer": model.tokenizer,
         "commit": commit,
-        "size": sum(file.stat().st_size for file in (tmp_path / "out").iterdir()),
+        "size": sum(file.stat().st_size for file in (tmp_path / "out").glob("[!.]*")),
     }
     files = {file.name for file in (tmp_path / "out").iterdir()}
-    assert files == {"model.safetensors", "config.json", "tokenizer.json"}
+    assert files == {"model.safetensors", "config.json", "tokenizer.json", JOURNAL}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +98,15 @@ def test_a_failure_is_reported_with_its_cause_and_no_credential(measure, uri, en
     error = measure(uri, **env)["error"]
     assert cause in error
     assert "wrong" not in error
+
+
+def test_a_buckets_file_is_downloaded_again_only_if_it_has_changed(served, measure, tmp_path):
+    bucket = write_model(Path(served[1]["HOME"], "bucket", "changing"), "old")
+    measure("s3://bucket/changing")
+    unchanged = (tmp_path / "out" / "config.json").stat()
+    (bucket / "model.safetensors").write_text("newer")
+    assert measure("s3://bucket/changing")["weights"] == fingerprint(bucket).weights
+    assert os.path.samestat(unchanged, (tmp_path / "out" / "config.json").stat())
 
 
 def test_a_damaged_copy_in_the_cache_is_replaced(served, measure, tmp_path):

@@ -180,6 +180,16 @@ def test_a_config_that_takes_over_from_config_json_is_held_to_the_same(model):
         fingerprint(write(model, contents))
 
 
+def test_the_index_says_what_is_complete_whatever_the_shards_numbers(tmp_path):
+    shards = [f"model-{number:05}-of-00126.safetensors" for number in range(125)]
+    assert fingerprint(write(tmp_path, dict.fromkeys(shards, "x") | {INDEX: index_of(*shards)}))
+    with pytest.raises(FingerprintError, match=r"x-00002-of-00002\.gguf is missing"):
+        fingerprint(write(tmp_path, {"x-00001-of-00002.gguf": "with no index"}))
+    (tmp_path / shards[7]).unlink()
+    with pytest.raises(FingerprintError, match=f"'{shards[7]}', which is missing"):
+        fingerprint(tmp_path)
+
+
 def test_the_index_of_a_format_that_was_not_downloaded_is_no_missing_shard(model):
     assert moved(model, {"pytorch_model.bin.index.json": index_of("a.bin", "b.bin")}) == ["weights"]
     with pytest.raises(FingerprintError, match=r"'b\.bin', which is missing"):

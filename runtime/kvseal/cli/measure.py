@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kvseal.core.errors import KvsealError
 from kvseal.provenance import files
-from kvseal.provenance.fetch import fetch, fetch_into_cache
+from kvseal.provenance.cache import fetch_into_cache, require_in_cache
+from kvseal.provenance.fetch import fetch
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import Source
 
@@ -22,9 +23,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.want and args.want.is_dir():
-        return
     try:
+        if args.want:
+            require_in_cache(Source.parse(args.uri), args.want, adapter=args.cache == "adapter")
+            return
         outcome = json.dumps(_measure(args))
     except KvsealError as error:
         if args.report:
@@ -42,10 +44,6 @@ def _measure(args: argparse.Namespace) -> dict[str, object]:
     else:
         commit = fetch(source, args.folder)
         measured = fingerprint(args.folder)
-    if args.want and not args.want.is_dir():
-        raise KvsealError(
-            f"{source} is no longer what was measured: its weights are {measured.weights}"
-        )
     # A pod needs room on its node only for what no claim holds.
     size = {} if args.cache or source.claim else {"size": sum(files.sizes(args.folder).values())}
     return {"weights": measured.weights, "tokenizer": measured.tokenizer, "commit": commit, **size}

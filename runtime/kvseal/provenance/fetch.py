@@ -1,109 +1,102 @@
-"""Downloading exactly the files of a model that its fingerprint covers."""
+"""Downloading the files of a model that its fingerprint covers, but for spare weights."""
 
-import shutil
-import tempfile
+import functools
+import ssl
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvseal.core.errors import KvsealError
-from kvseal.provenance.files import matters
-from kvseal.provenance.fingerprint import Fingerprint, fingerprint
-from kvseal.provenance.source import Source, cache_folder
+from kvseal.provenance import spares
+from kvseal.provenance.download import Download
+from kvseal.provenance.files import is_weights, matters
+from kvseal.provenance.fingerprint import sha256sum
+from kvseal.provenance.origins import Bucket, FetchError, Hub, Origin
+from kvseal.provenance.source import Source
 
 PARALLEL_FILES = 8
+# OpenSSL's codes for a chain that ends at no trusted authority.
+UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)
 
 
-class FetchError(KvsealError):
-    """A model could not be downloaded. The message holds no credential."""
+def fetch(source: Source, folder: Path, *, weights: bool = True) -> str | None:
+    """Fill `folder`, and return the commit if the source is a hub. A claim is used in place.
 
-
-def fetch(source: Source, folder: Path) -> str | None:
-    """Fill `folder`, and return the commit if the source is a hub. A claim is used in place."""
+    Files that an earlier call finished are kept, if they are still the source's.
+    """
+    if source.claim:
+        return None
+    origin: Origin | None = None
     try:
-        if source.scheme == "hf":
-            return _from_hub(source, folder)
-        if source.scheme == "s3":
-            _from_bucket(source, folder)
+        origin = Hub(source) if source.scheme == "hf" else Bucket(source)
+        listed, commit = origin.list()
+        # `matters` admits no empty or dotted step, so no name can lead out of the folder.
+        if not (versions := {name: listed[name] for name in filter(matters, listed)}):
+            raise FetchError(f"{source} holds no model files")
+        with Download(folder) as download:
+            if weights:
+                _get_model(origin, download, versions)
+            else:
+                _get(origin, download, {n: v for n, v in versions.items() if not is_weights(n)})
     except FetchError:
         raise
     except Exception as error:
-        # The libraries' own messages can quote a signed URL or a proxy's login.
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else None
-        raise FetchError(f"downloading {source} failed: {cause or type(error).__name__}") from None
-    return None
+        raise FetchError(_explain(error, source, origin)) from None
+    return commit
 
 
-def fetch_into_cache(
-    source: Source, cache: Path, *, adapter: bool
-) -> tuple[Fingerprint, str | None]:
-    """Leave the download in a folder named after its hashes, which appears whole or not at all."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=cache) as scratch:
-            draft = Path(scratch, "new")
-            commit = fetch(source, draft)
-            measured = fingerprint(draft)
-            kept = cache / cache_folder(measured.weights, None if adapter else measured.tokenizer)
-            if kept.exists() and not _holds(kept, measured):
-                kept.rename(Path(scratch, "damaged"))
-            try:
-                draft.rename(kept)
-            except OSError:
-                # Another pod may have got there first.
-                if not kept.is_dir():
-                    raise
-    except OSError as error:
-        raise FetchError(f"cannot write to the cache in {cache}: {error.strerror}") from None
-    return measured, commit
+def _get_model(origin: Origin, download: Download, versions: Mapping[str, str]) -> None:
+    left_out = {
+        name: sha256
+        for name, version in versions.items()
+        if spares.is_spare(name, versions)
+        and spares.LIST not in versions
+        and (sha256 := origin.sha256(name, version))
+    }
+    wanted = {name: version for name, version in versions.items() if name not in left_out}
+    download.keep_only(wanted)
+    _get(origin, download, wanted)
+    if lines := sha256sum(left_out, left_out):
+        download.add(spares.LIST, "", lambda folder: (folder / spares.LIST).write_bytes(lines))
 
 
-def _holds(folder: Path, wanted: Fingerprint) -> bool:
-    try:
-        return fingerprint(folder) == wanted
-    except KvsealError:
-        return False
+def _get(origin: Origin, download: Download, versions: Mapping[str, str]) -> None:
+    def get(name: str, version: str) -> None:
+        if not download.has(name, version):
+            download.add(name, version, functools.partial(origin.download, name, version))
+
+    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+        list(pool.map(get, versions, versions.values()))
+    # A volume whose locks do nothing lets another pod take the folder away in mid-download.
+    if not all(map(download.has, versions, versions.values())):
+        raise FetchError("another download is using the same folder; try again")
 
 
-def _from_hub(source: Source, folder: Path) -> str:
-    from huggingface_hub import HfApi, errors, hf_hub_download
-
-    try:
-        info = HfApi().model_info(source.location, revision=source.revision, timeout=60)
-        if not info.sha:
-            raise FetchError(f"the hub names no commit for {source}")
-
-        def download(name: str) -> None:
-            hf_hub_download(source.location, name, revision=info.sha, local_dir=folder)
-
-        folder.mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            list(pool.map(download, filter(matters, (f.rfilename for f in info.siblings or ()))))
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        advice = "; check the name, and HF_TOKEN if it is private" if status < 405 else ""
-        raise FetchError(f"the hub answered {status} for {source}{advice}") from None
-    shutil.rmtree(folder / ".cache", ignore_errors=True)
-    return info.sha
+def _explain(error: Exception, source: Source, origin: Origin | None) -> str:
+    """Why a download failed. The libraries' messages can quote a signed URL or a proxy's login."""
+    failed = f"downloading {source}" + (f" from {origin.host}" if origin else "") + " failed"
+    for cause in _causes(error):
+        if origin and (refusal := origin.refusal(cause)):
+            return refusal
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return f"{failed}: {_distrust(cause, source)}"
+        if isinstance(cause, OSError) and cause.strerror:
+            return f"{failed}: {cause.strerror}"
+    return f"{failed}: {type(error).__name__}"
 
 
-def _from_bucket(source: Source, folder: Path) -> None:
-    import boto3
-    from botocore.exceptions import ClientError
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and those that led to it. The libraries wrap the telling one in their own."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
 
-    bucket, prefix = source.location.partition("/")[0], f"{source.path}/".lstrip("/")
-    s3 = boto3.client("s3")
 
-    def download(name: str) -> None:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        s3.download_file(bucket, prefix + name, str(folder / name))
-
-    try:
-        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        keys = (found["Key"] for page in pages for found in page.get("Contents", ()))
-        # `matters` admits no empty or dotted step, so no key can lead out of the folder.
-        if not (names := list(filter(matters, (key.removeprefix(prefix) for key in keys)))):
-            raise FetchError(f"{source} holds no model files")
-        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            list(pool.map(download, names))
-    except ClientError as error:
-        code = error.response["Error"]["Code"]
-        raise FetchError(f"the bucket answered {code} for {source}") from None
+def _distrust(error: ssl.SSLCertVerificationError, source: Source) -> str:
+    cause = f"the TLS certificate is not trusted ({error.verify_message.rstrip('.')})"
+    if error.verify_code not in UNKNOWN_AUTHORITY:
+        return cause
+    setting = "SSL_CERT_FILE" if source.scheme == "hf" else "AWS_CA_BUNDLE"
+    return (
+        f"{cause}; add its authority to the chart's caBundle, "
+        f"or with no cluster, to the file that {setting} names"
+    )

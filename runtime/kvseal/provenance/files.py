@@ -33,6 +33,7 @@ TOKENIZER = re.compile(
     r")",
     re.DOTALL,
 )
+WEIGHTS = re.compile(r"(?!(.*/)?training_args\.bin).*\.(safetensors|gguf|bin|pt|pth)")
 
 
 def matters(relative_path: str) -> bool:
@@ -42,6 +43,10 @@ def matters(relative_path: str) -> bool:
 
 def is_tokenizer(relative_path: str) -> bool:
     return bool(TOKENIZER.fullmatch(relative_path))
+
+
+def is_weights(relative_path: str) -> bool:
+    return bool(WEIGHTS.fullmatch(relative_path)) and not is_tokenizer(relative_path)
 
 
 def sizes(folder: Path) -> dict[str, int]:

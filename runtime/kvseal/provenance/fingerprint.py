@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvseal.core.errors import FingerprintError
-from kvseal.provenance import completeness, files
+from kvseal.provenance import completeness, files, spares
 from kvseal.provenance.files import matters
 
 __all__ = ["Fingerprint", "fingerprint", "matters"]
@@ -28,10 +28,11 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Listing:
-    """The `sha256sum` lines behind each hash, in order."""
+    """The `sha256sum` lines behind each hash, in order, and the hash of each file that was read."""
 
     weights: bytes
     tokenizer: bytes
+    files: Mapping[str, str]
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(*(hashlib.sha256(x).hexdigest() for x in (self.weights, self.tokenizer)))
@@ -44,18 +45,24 @@ def fingerprint(folder: str | os.PathLike[str], *, progress: bool = False) -> Fi
 
 def listing(folder: Path, *, progress: bool = False) -> Listing:
     sizes = files.sizes(folder)
-    completeness.check(folder, sizes)
+    left_out = spares.left_out(folder, sizes)
+    completeness.check(folder, sizes, left_out)
     with _progress(sum(sizes.values()), progress) as advance:
-        digests = _hash_all(folder, sizes, advance)
+        read = _hash_all(folder, sizes, advance)
+    digests = read | left_out
+    digests.pop(spares.LIST, None)
     tokenizer = set(filter(files.is_tokenizer, digests))
     # A GGUF file carries its tokenizer inside.
     embedded = {name for name in digests if name.endswith(".gguf")}
     return Listing(
-        _lines(digests, digests.keys() - tokenizer), _lines(digests, tokenizer or embedded)
+        sha256sum(digests, digests.keys() - tokenizer),
+        sha256sum(digests, tokenizer or embedded),
+        read,
     )
 
 
-def _lines(digests: Mapping[str, str], names: Iterable[str]) -> bytes:
+def sha256sum(digests: Mapping[str, str], names: Iterable[str]) -> bytes:
+    """The lines that `sha256sum` would print for the names, sorted."""
     return b"".join(sorted(os.fsencode(f"{digests[name]}  {name}\n") for name in names))
 
 
