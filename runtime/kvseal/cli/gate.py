@@ -31,7 +31,7 @@ from kvseal.gate.settings import Settings
 COMPANIONS = {
     "--jwt-issuer": (
         *("--jwt-audience", "--jwks-url", "--jwks-file", "--jwt-algorithm"),
-        *("--tenant-claim", "--user-claim", "--agent-claim"),
+        *("--tenant-claim", "--user-claim", "--agent-claim", "--audience-claim"),
     ),
     "--tenant-header": ("--user-header", "--agent-header", "--gateway-keys"),
 }
@@ -123,7 +123,8 @@ def _identity_arguments(
     add("--tenant-header", type=header, metavar="H", help="where a gateway names the tenant")
 
     add = parser.add_argument_group("with --jwt-issuer").add_argument
-    add("--jwt-audience", type=text, metavar="AUD", help="the aud claim of tokens")
+    add("--jwt-audience", type=text, metavar="AUD", help="whom tokens must be for")
+    add("--audience-claim", type=text, metavar="C", help="the claim that says so (default: aud)")
     add("--jwks-url", type=text, metavar="URL", help="the issuer's keys")
     add("--jwks-file", type=Path, metavar="FILE", help="the issuer's keys, instead")
     add(
@@ -212,6 +213,8 @@ def authenticator_of(args: argparse.Namespace, pod: Pod) -> Authenticator:
 def identity_of(args: argparse.Namespace) -> list[str]:
     """The value of each identity flag."""
     flags = ["--api-keys", "--identity-file", *COMPANIONS, *itertools.chain(*COMPANIONS.values())]
+    if not args.audience_claim:  # so that a revision made without the flag keeps its entries
+        flags.remove("--audience-claim")
     values = (getattr(args, flag[2:].replace("-", "_")) for flag in flags)
     return [str(value.absolute() if isinstance(value, Path) else value) for value in values]
 
@@ -240,6 +243,7 @@ def _tokens(args: argparse.Namespace) -> Tokens:
         else KeysInFile(args.jwks_file, algorithms),
         issuer=args.jwt_issuer,
         audience=args.jwt_audience,
+        audience_claim=args.audience_claim or "aud",
         algorithms=algorithms,
         tenant_claim=args.tenant_claim or "sub",
         user_claim=args.user_claim or "sub",

@@ -5,14 +5,13 @@ import json
 from kvseal.gate import limits
 from kvseal.gate.refusal import invalid
 
-MAX_NAME = limits.NAME_CHARACTERS
-
 
 def narrowing_name(value: object, param: str) -> str | None:
     # Ignoring an empty name would give a client a wider boundary than it meant to ask for.
-    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_NAME):
+    if value is None or (isinstance(value, str) and 0 < len(value) <= limits.NAME_CHARACTERS):
         return value
-    raise invalid(param, f"must be a string of 1 to {MAX_NAME} characters, or be left out")
+    form = f"a string of 1 to {limits.NAME_CHARACTERS} characters"
+    raise invalid(param, f"must be {form}, or be left out")
 
 
 def joined(*names: str | None) -> str | None:
