@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tomllib
 import venv
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -23,8 +22,7 @@ import kvseal
 cache = kvseal.SealedCache.connect("{url}", kvseal.Keyring.generate(), epoch=10**9)
 acme = kvseal.Boundary(tenant="a", model="m", weights="w", tokenizer="t", revision="r", region="l")
 assert cache.put(acme, [1], b"state") and cache.put(acme, [1], b"state" * 100_000)
-import redis
-print(redis.__version__, bytes(cache.get(acme, [1]))[-5:].decode(), cache.purge(all=True))
+print(bytes(cache.get(acme, [1]))[-5:].decode(), cache.purge(all=True))
 """
 
 
@@ -74,30 +72,10 @@ def test_a_dependency_that_is_too_old_is_named(bare, runtime):
     assert result.stderr.startswith("kvseal: the engine's image has cryptography 3.4.8")
 
 
-def test_the_store_works_on_kvseals_redis_py_and_on_the_oldest_that_it_accepts(
-    bare, runtime, tmp_path
-):
+def test_the_store_works_in_an_image_with_no_packages(bare, runtime, tmp_path):
     with Server("redis", tmp_path, "--requirepass", "secret") as server:
         code = STORE.format(url=server.url.replace("//", "//:secret@") + "/2?timeout=30")
-        assert run(bare, code, runtime).stdout == f"{version('redis')} state 1\n"
-        install(bare, f"redis=={MINIMUM['redis']}")
-        assert run(bare, code, runtime).stdout == f"{MINIMUM['redis']} state 1\n"
-
-
-def test_redis_py_is_loaded_only_for_a_store_and_a_broken_one_is_named(bare, runtime):
-    (site_packages(bare) / "redis.py").write_text("import a_dependency")
-    assert run(bare, USE, runtime).stderr == ""
-    error = run(bare, STORE.format(url="unix:///nonexistent"), runtime).stderr
-    assert "redis-py, which does not load: No module named 'a_dependency'" in error
-
-
-def test_what_redis_py_needs_on_an_older_python_is_carried_along(bare, tmp_path, monkeypatch):
-    (tmp_path / "site/async_timeout").mkdir(parents=True)
-    (tmp_path / "site/async_timeout/__init__.py").write_text("print('carried')")
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    monkeypatch.delitem(sys.modules, "async_timeout", raising=False)
-    assert main(["inject", str(tmp_path / "runtime")]) == 0
-    assert run(bare, "import kvseal, async_timeout", tmp_path / "runtime").stdout == "carried\n"
+        assert run(bare, code, runtime).stdout == "state 1\n"
 
 
 def test_a_build_for_another_python_is_explained(bare, tmp_path):

@@ -22,7 +22,7 @@ from pathlib import Path
 
 # The dot keeps the folder from being imported as a package.
 FOLDER = "kvseal.d"
-MINIMUM = {"cryptography": "47", "prometheus_client": "0.18", "redis": "5.0.1"}
+MINIMUM = {"cryptography": "47", "prometheus_client": "0.18"}
 
 
 def _release(version: str) -> list[int]:

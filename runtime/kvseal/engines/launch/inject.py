@@ -1,7 +1,6 @@
 """Copies the runtime to where an engine, in an image that is not ours, can import it."""
 
 import importlib.metadata
-import importlib.util
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +40,3 @@ def _dependencies() -> Iterator[Path]:
     site = Path(str(importlib.metadata.distribution("cffi").locate_file("")))
     yield from site.glob("_cffi_backend.*")
     yield from site.glob("cffi.libs")
-    # redis-py needs this before Python 3.11.3, so the image holds it whatever its own Python is.
-    if spec := importlib.util.find_spec("async_timeout"):
-        yield from map(Path, spec.submodule_search_locations or ())
