@@ -7,6 +7,7 @@ from kvseal.cli import gate
 from kvseal.core.policy import Policy
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.manifests.common import Installation
+from kvseal_operator.manifests.mounted import identity_flags
 from kvseal_operator.plan.preview import children, effect
 from tests.operator.space import SID, manifest, merged
 
@@ -41,6 +42,18 @@ def test_the_gate_listens_on_both_families_and_takes_origins_as_people_copy_them
 def test_a_new_flag_restarts_pods_in_the_same_revision():
     changed = effect(resource(), resource(gate={"allowedOrigins": ["*"]}), Installation("kvseal"))
     assert (changed.restarts_pods, changed.new_revision) == (True, False)
+
+
+def test_the_audiences_claim_reaches_the_gate_live_and_only_when_it_is_set():
+    def identity(**more):
+        jwt = {"issuer": "i", "audience": "a", "jwksUrl": "https://id.test/k", **more}
+        return resource(identity={"apiKeys": None, "jwt": jwt})
+
+    usual, cognito = identity(), identity(audienceClaim="client_id")
+    assert "audience-claim" not in identity_flags(usual.spec.identity)
+    flags = gate._identity_flags(identity_flags(cognito.spec.identity).encode())
+    assert flags.audience_claim == "client_id"
+    assert not effect(usual, cognito, Installation("kvseal")).restarts_pods
 
 
 def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):

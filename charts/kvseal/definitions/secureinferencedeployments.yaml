@@ -856,6 +856,12 @@ spec:
                         maxLength: 512
                         minLength: 1
                         type: string
+                      audienceClaim:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        description: The claim, or a JSON Pointer, to read in place of `aud`. Cognito
+                          needs `client_id`.
                       jwksUrl:
                         maxLength: 512
                         type: string

@@ -24,6 +24,8 @@ class Jwt(Model):
     """What a token's `iss` must be."""
     audience: Text
     """What a token's `aud` must hold."""
+    audience_claim: Text | None = None
+    """The claim, or a JSON Pointer, to read in place of `aud`. Cognito needs `client_id`."""
     jwks_url: (
         Annotated[str, Field(max_length=512), matching(r"https://\S+", "must be an https URL")]
         | None

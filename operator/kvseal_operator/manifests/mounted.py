@@ -66,6 +66,7 @@ def identity_flags(identity: Identity) -> str:
         flags = [
             ("jwt-issuer", jwt.issuer),
             ("jwt-audience", jwt.audience),
+            ("audience-claim", jwt.audience_claim),
             ("jwks-url", jwt.jwks_url),
             ("jwks-file", jwt.jwks_secret_name and f"{IDENTITY_SECRET}/jwks.json"),
             *(("jwt-algorithm", algorithm) for algorithm in jwt.algorithms),
