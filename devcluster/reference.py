@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvseal_operator.api.crds import crds, schema_of
 from kvseal_operator.api.names import API_VERSION, Object
+from kvseal_operator.api.refused_fields import refusal_of
 
 INTRODUCTION = f"""# Resource reference
 
@@ -15,6 +16,7 @@ resource's own namespace. A duration is written like `90s`, `15m` or `1h30m`. St
 are not listed here are the operator's own memory. [operations.md](operations.md) lists the \
 annotations and the conditions' reasons.
 """
+OWN_MEMORY = ("stable.", "previous[].", "storeFiles[].")
 
 
 def reference() -> str:
@@ -23,12 +25,19 @@ def reference() -> str:
         schema = schema_of(crd)
         lines += [f"## {crd['spec']['names']['kind']}\n", f"{schema['description']}\n"]
         lines += ["| Spec field | Type | Default | Meaning |", "|---|---|---|---|"]
+        refused: dict[str, list[str]] = {}
         for name, field, required in _fields(schema["properties"]["spec"]):
+            if refusal := refusal_of(field):
+                refused.setdefault(refusal.removeprefix("refused: "), []).append(f"`{name}`")
+                continue
             default = "required" if required else _default(field)
             lines.append(f"| `{name}` | {_type(field)} | {default} | {_meaning(field)} |")
+        if refused:
+            lines += ["", "| Why it is refused | Field of a pod |", "|---|---|"]
+            lines += [f"| {reason} | {', '.join(names)} |" for reason, names in refused.items()]
         lines += ["", "| Status field | Meaning |", "|---|---|"]
         for name, field, _ in _fields(schema["properties"]["status"]):
-            if "description" in field and not name.startswith("stable."):
+            if "description" in field and not name.startswith(OWN_MEMORY):
                 lines.append(f"| `{name}` | {field['description']} |")
         lines.append("")
     return "\n".join(lines)
