@@ -1,33 +1,73 @@
 """Checks that the model that an engine loads is the one that was measured, and stays so."""
 
+import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 from kvseal.core.boundary import Provenance
 from kvseal.core.errors import KvsealError
 from kvseal.provenance import files
-from kvseal.provenance.fingerprint import fingerprint
+from kvseal.provenance.fingerprint import Fingerprint, listing
 
 MOST_NAMES = 10
+UNREADABLE = "(cannot be read)"
+
+
+class Version(NamedTuple):
+    """What changes whenever a file is written, and also at a chmod or a touch."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
 class Snapshot:
-    """A folder's files as they are now, without their content."""
+    """A folder's files as they are now. Their contents are known once `measure` has returned."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._versions = _file_versions(folder)
+        self._digests: Mapping[str, str] = {}
+        # The last version of each file to be read, and whether it held what was measured.
+        self._judged = {name: (version, True) for name, version in self._versions.items()}
+
+    def measure(self) -> Fingerprint:
+        measured = listing(self._folder)
+        self._digests = measured.files
+        return measured.fingerprint()
+
+    def touched(self) -> list[str]:
+        """The files that may since have been written, if only for a moment."""
+        versions = _file_versions(self._folder)
+        return sorted({name for name, _ in self._versions.items() ^ versions.items()})
 
     def changed(self) -> list[str]:
-        """The files that have since been written, added or removed."""
+        """The files that have since been added or removed, or now hold something else."""
         try:
             versions = _file_versions(self._folder)
         except (KvsealError, OSError):
-            versions = {}
-        return sorted({name for name, _ in self._versions.items() ^ versions.items()})
+            return [f"{name} {UNREADABLE}" for name in sorted(self._versions)]
+        found = list(self._versions.keys() ^ versions.keys())
+        for name in self._versions.keys() & versions.keys():
+            try:
+                found += [] if self._is_as_measured(name, versions[name]) else [name]
+            except OSError:
+                found.append(f"{name} {UNREADABLE}")
+        return sorted(found)
+
+    def _is_as_measured(self, name: str, version: Version) -> bool:
+        """Each version is read once at most, since a file can be many gigabytes."""
+        if version.size != self._versions[name].size:
+            return False
+        if version != self._judged[name][0]:
+            with (self._folder / name).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            self._judged[name] = (version, digest == self._digests.get(name))
+        return self._judged[name][1]
 
 
 class Verification:
@@ -50,29 +90,31 @@ class Verification:
 
     def finish(self) -> None:
         self._hashed.result()
-        # The engine reads the files at other moments than we do, so they must have stood still.
-        if changed := self._model.changed():
+        # The engine may have read a change that was undone since, so contents prove nothing here.
+        if touched := self._model.touched():
             raise KvsealError(
-                f"{self._folder / changed[0]} changed while the engine was loading it"
+                f"{self._folder / touched[0]} changed while the engine was loading it, if only "
+                "its mode or times; the next start checks it again"
             )
 
     def changed_files(self) -> list[str]:
-        """What would stop the next start. It may block for as long as the volume does."""
+        """What would stop the next start. It blocks while it reads each file that was touched."""
         adapters = self._adapters.items()
         theirs = [f"{name}/{file}" for name, snapshot in adapters for file in snapshot.changed()]
         return (self._model.changed() + theirs)[:MOST_NAMES]
 
     def _hash(self) -> None:
         try:
-            self._compare()
+            for adapter in self._adapters.values():
+                adapter.measure()
+            self._compare(self._model.measure())
         except Exception as error:
             self._on_failure(error)
             self._hashed.set_exception(error)
         else:
             self._hashed.set_result(None)
 
-    def _compare(self) -> None:
-        measured = fingerprint(self._folder)
+    def _compare(self, measured: Fingerprint) -> None:
         for part, found, stamped in (
             ("weights", measured.weights, self._stamps.weights),
             ("tokenizer", measured.tokenizer, self._stamps.tokenizer),
@@ -103,8 +145,9 @@ def _modified_since_measuring(folder: Path, part: str) -> list[str]:
     )
 
 
-def _file_versions(folder: Path) -> dict[str, tuple[int, int, int]]:
+def _file_versions(folder: Path) -> dict[str, Version]:
     stats = {name: (folder / name).stat() for name in files.sizes(folder)}
     return {
-        name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()
+        name: Version(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for name, stat in stats.items()
     }
