@@ -3,6 +3,7 @@
 import base64
 import json
 import tempfile
+from datetime import timedelta
 from html.parser import HTMLParser
 
 import pytest
@@ -10,6 +11,9 @@ import pytest
 from devcluster.client import CommandFailed
 from devcluster.setup.cache import CHECKOUT
 from kvseal.core.boundary import tenant_label
+from kvseal.core.errors import KvsealError
+from kvseal_operator.evidence import gather
+from kvseal_operator.evidence.document import StoreScan
 from kvseal_operator.main import JsonLines
 from tests.operator.space import KEYS, SID, until
 
@@ -206,3 +210,162 @@ def test_a_deleted_resource_is_reported_on_from_saved_lines(simulated, saved_log
     assert made["history"]["purges"][-1]["details"]["reason"] == "the resource was deleted"
     assert gaps(made)["store"] == "the resource no longer exists"
     assert "holds nothing from before" in gaps(made)["history"]
+
+
+def test_a_resource_with_no_store_lacks_no_scan_once_its_last_store_is_purged(simulated):
+    simulated.deploy()
+    simulated.edit(cache={"store": None})
+    simulated.until(lambda: not simulated.status["revision"].get("store"))
+    assert "is leaving" in gaps(report(simulated))["store"]
+    simulated.until(
+        lambda: not simulated.status.get("retired") and not simulated.status.get("stable")
+    )
+    for made in (report(simulated), report(simulated, "--tenant=acme")):
+        assert ("store" in gaps(made), list(made["notNeeded"])) == (False, ["store"])
+
+
+def block(site, tenant="acme"):
+    site.edit(tenants={tenant: {"blocked": True}})
+
+
+def remove_key(site, tenant="acme"):
+    site.put_secret(site.get(SID)["spec"]["identity"]["apiKeys"]["secretName"], {tenant: None})
+
+
+def replace_keys(site):
+    site.plugin("rotate", "chat", "--emergency", "--yes", "--reason=a leak")
+
+
+def outcome_in_an_hour(site, **purge):
+    """Skips most of the wait for a pod that never confirms."""
+    site.run(10)
+    site.now += timedelta(hours=1)
+    return site.ended_purge(**purge)["outcome"]
+
+
+def erasure(site, *flags, tenant="acme"):
+    return report(site, f"--tenant={tenant}", "--no-scan", *flags)["erasure"]
+
+
+@pytest.fixture
+def site(simulated):
+    simulated.deploy()
+    assert simulated.caches("acme")
+    return simulated
+
+
+@pytest.mark.parametrize("leave", [block, remove_key])
+def test_the_report_of_a_tenant_that_has_left_opens_with_the_verdict(site, leave, tmp_path):
+    site.purge(tenant="acme")
+    site.ended_purge(tenant="acme")
+    assert erasure(site) is None
+    leave(site)
+    site.step()
+    assert erasure(site)["verdict"].endswith("may not be gone: a purge has not ended yet.")
+    site.run(2)
+    assert not erasure(site)["gone"]
+    ended = site.ended_purge(tenant="acme", reason="the tenant was removed or blocked")
+
+    made = report(site, "--tenant=acme", "--no-scan", "--until=2020-01-01")
+    assert (made["erasure"]["gone"], made["erasure"]["purgedAt"]) == (True, ended["completedAt"])
+    assert ("probe" in gaps(made), made["findings"]) == (False, [])
+    site.plugin("report", "chat", "--tenant=acme", "--no-scan", f"--to={tmp_path / 'page.html'}")
+    after_the_title = (tmp_path / "page.html").read_text().partition("</h1>")[2]
+    assert Page(after_the_title).text.startswith("This tenant's cached data is gone. A purge")
+    assert erasure(site, tenant="zephyr") is report(site, "--no-scan")["erasure"] is None
+
+
+def test_a_misspelt_name_that_was_blocked_and_purged_gets_no_verdict(site):
+    block(site, "Acme")
+    assert site.ended_purge(tenant="Acme")["outcome"] == "NothingMatched"
+    made = report(site, "--tenant=Acme", "--no-scan")
+    assert made["erasure"] is None
+    assert "misspelt" in made["findings"][0]
+
+
+def test_an_unverified_purge_proves_nothing_until_another_is_verified(site):
+    site.node.serving()[0].scrubbing = False
+    block(site)
+    assert outcome_in_an_hour(site, tenant="acme") == "Unverified"
+    assert "could not be verified" in erasure(site)["verdict"]
+    site.node.serving()[0].scrubbing = True
+    site.purge(all=True)
+    ended = site.ended_purge(all=True)
+    assert erasure(site)["purgedAt"] == ended["completedAt"]
+
+
+def test_a_purge_by_name_does_not_make_up_for_the_one_after_an_emergency_rotation(site):
+    site.node.serving()[0].scrubbing = False
+    replace_keys(site)
+    assert outcome_in_an_hour(site, all=True) == "Unverified"
+    site.node.serving()[0].scrubbing = True
+    block(site)
+    assert site.ended_purge(tenant="acme")["outcome"] != "Unverified"
+    assert "since the keyring was replaced" in erasure(site)["verdict"]
+
+
+@pytest.mark.parametrize("entries", [0, 1])
+def test_what_the_scan_finds_outweighs_a_verified_purge(site, monkeypatch, entries):
+    def add_scan(evidence, *_):
+        counts = {"longest_ttl_seconds": 1, "above_ttl": 0, "without_ttl": 0, "revisions": {}}
+        evidence.store = StoreScan(entries=entries, **counts)
+
+    monkeypatch.setattr(gather, "add_scan", add_scan)
+    block(site)
+    site.ended_purge(tenant="acme")
+    verdict = report(site, "--tenant=acme")["erasure"]
+    assert (verdict["gone"], "found none" in verdict["verdict"]) == (not entries, not entries)
+
+
+def test_with_no_record_of_a_purge_or_no_right_to_look_nothing_is_proven(
+    site, saved_log, monkeypatch
+):
+    def forbidden(*_):
+        raise KvsealError("forbidden")
+
+    block(site)
+    site.ended_purge(tenant="acme")
+    site.delete("CachePurge", site.list("CachePurge")[0]["metadata"]["name"])
+    assert "no purge of it is on record" in erasure(site)["verdict"]
+    assert erasure(site, saved_log())["gone"]
+    monkeypatch.setattr(gather, "purges_of", forbidden)
+    assert "could not be listed" in erasure(site, saved_log())["verdict"]
+
+
+@pytest.mark.parametrize(("leave", "logged"), [(remove_key, True), (block, False)])
+def test_a_tenants_purge_outlasts_an_emergency_rotation(site, saved_log, leave, logged):
+    def made():
+        return report(site, "--tenant=acme", "--no-scan", *[saved_log()] * logged)
+
+    assert site.caches("zephyr")
+    site.purge(tenant="zephyr")
+    site.ended_purge(tenant="zephyr")
+    leave(site)
+    site.ended_purge(tenant="acme")
+    before, theirs = made(), tenant_label(site.ring(), "zephyr")
+    replace_keys(site)
+    site.ended_purge(all=True)
+    site.run(3)
+    after = made()
+
+    own, of_all = after["history"]["purges"]
+    assert own["details"] == before["history"]["purges"][0]["details"] | {
+        "tenant": after["tenantLabel"]
+    }
+    assert of_all["details"]["all"]
+    assert (after["erasure"], after["findings"]) == (before["erasure"], [])
+    assert after["erasure"]["gone"]
+    assert "another label" not in json.dumps(after["missing"])
+    assert theirs not in json.dumps(after)
+
+
+def test_a_purges_name_that_is_used_again_brings_in_no_other_tenants_events(site, saved_log):
+    assert all(site.caches("zephyr") for _ in range(2))
+    site.purge("asked", tenant="zephyr")
+    site.ended_purge(tenant="zephyr")
+    earlier_lines = saved_log()
+    site.delete("CachePurge", "asked")
+    site.purge("asked", tenant="acme")
+    site.ended_purge(tenant="acme")
+    (own,) = report(site, "--tenant=acme", "--no-scan", earlier_lines)["history"]["purges"]
+    assert own["details"]["entriesDeleted"] == 1

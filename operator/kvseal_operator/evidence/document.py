@@ -1,4 +1,4 @@
-"""A report, as its JSON has it. A section with no evidence is null, and `missing` says why."""
+"""A report, as its JSON has it. A section with no evidence is null, and a list says why."""
 
 from datetime import datetime
 from typing import Literal
@@ -112,6 +112,14 @@ class History(Report):
     other: list[Event]
 
 
+class Erasure(Report):
+    """Whether the cached data of a tenant that has left is gone."""
+
+    gone: bool
+    verdict: str
+    purged_at: AwareDatetime | None = None
+
+
 class Evidence(Report):
     model_config = ConfigDict(frozen=False)
 
@@ -122,8 +130,11 @@ class Evidence(Report):
     made_at: AwareDatetime
     period: Period
     tenant_label: str | None
+    erasure: Erasure | None = None
     findings: list[str] = Field(default_factory=list)
     missing: list[Gap] = Field(default_factory=list)
+    not_needed: dict[Section, str] = Field(default_factory=dict)
+    """The sections that have nothing to show, and lack nothing, each with the reason."""
 
     provenance: list[Revision] | list[Provenance] | None = None
     keys: Keys | None = None

@@ -11,6 +11,7 @@ from kvseal_operator.cluster.observe import purges_of
 from kvseal_operator.cluster.switch import mounted
 from kvseal_operator.evidence.audit_log import AuditLog
 from kvseal_operator.evidence.document import Evidence, Section
+from kvseal_operator.evidence.erasure import erasure
 from kvseal_operator.evidence.findings import findings
 from kvseal_operator.evidence.history import add_history
 from kvseal_operator.evidence.pods import add_pods
@@ -47,17 +48,22 @@ def gather(
     tenant: str | None,
     scan_seconds: int | None,
 ) -> None:
-    purges: list[CachePurge] = []
+    purges: list[CachePurge] | None = None
     with _or_missing(evidence, "history"):
         purges = purges_of(api, evidence.namespace, evidence.name)
-    labelled = [(p, evidence.tenant_label if p.spec.tenant == tenant else None) for p in purges]
-    add_history(evidence, log, sid, labelled)
+    label = evidence.tenant_label
+    labelled = [(purge, label if purge.spec.tenant == tenant else None) for purge in purges or ()]
+    ended = add_history(evidence, log, sid, labelled)
     if sid:
         _gather_live(evidence, api, sid, tenant, scan_seconds)
     else:
         for section in LIVE:
             evidence.lacks(section, "the resource no longer exists", plain=True)
-    if not evidence.probe:
+    if sid and tenant:
+        evidence.erasure = erasure(evidence, sid, tenant, ended, purges)
+    if evidence.erasure and not evidence.probe:
+        evidence.not_needed["probe"] = "this tenant has left"
+    elif not evidence.probe:
         evidence.lacks(
             "probe", "none was given; save `kvseal probe --json`, and pass --probe", plain=True
         )
@@ -77,9 +83,14 @@ def _gather_live(
     add_settings(evidence, sid, policy, tenant)
     with _or_missing(evidence, "pods", "rejects"):
         add_pods(evidence, api)
-    if sid.status.revision and not sid.status.revision.store:
-        why = "this resource has no store, so its state is in engine memory alone"
-        evidence.lacks("store", why, plain=True)
+    status = sid.status
+    if status.revision and not status.revision.store:
+        stable = status.stable and status.stable.revision.store
+        if stable or any(revision.store for revision in status.retired):
+            why = "the store that this resource is leaving is not scanned; wait for its purge"
+            evidence.lacks("store", why, plain=True)
+        else:
+            evidence.not_needed["store"] = "this resource keeps state in engine memory alone"
         return
     with _or_missing(evidence, "store"):
         if not scan_seconds:

@@ -1,16 +1,17 @@
 """What happened in a period, and where the log shows that some of it is missing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import pairwise
 
+from kvseal.core.address import LABEL
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.evidence.audit_log import AuditLog
 from kvseal_operator.evidence.document import Event, Evidence, History
 from kvseal_operator.plan.purge import audited
 
 KINDS = {
-    "revisions": ("RevisionCreated", "Promoted", "CanaryAbandoned"),
+    "revisions": ("RevisionCreated", "Promoted", "CanaryAbandoned", "RolloutReverted"),
     "rotations": ("KeyRotated", "KeysReplaced", "KeyUnconfirmed"),
     "purges": ("PurgeVerified", "PurgeNothingMatched", "PurgeUnverified"),
     "switches": ("CacheOff", "CacheOffConfirmed", "CacheOn"),
@@ -24,19 +25,26 @@ def add_history(
     log: AuditLog,
     sid: SecureInferenceDeployment | None,
     purges: Sequence[tuple[CachePurge, str | None]],
-) -> None:
-    """`purges` are those still in the cluster, each with its tenant's label if that is known."""
-    logged = {event.name for event in log.events if event.event in KINDS["purges"]}
-    unlogged = [_event(*purge) for purge in purges if purge[0].metadata.name not in logged]
-    events = sorted([*log.events, *filter(None, unlogged)], key=lambda event: event.time)
-    events = [event for event in events if evidence.period.holds(event.time)]
+) -> list[Event]:
+    """Add the period's events, and return the purges of all time. For a tenant, only its own.
+
+    `purges` are those still in the cluster, each with the report's label if it is that tenant's.
+    """
+    lines = _lines_of([purge for purge, _ in purges], log)
+    unlogged = [_event(*purge) for purge in purges if purge[0].metadata.name not in lines]
+    ever = sorted([*log.events, *filter(None, unlogged)], key=lambda event: event.time)
     for gap in _gaps(evidence, log, sid):
         evidence.lacks("history", gap, plain=True)
     if label := evidence.tenant_label:
-        if any(event.event == "KeysReplaced" for event in log.events):
-            why = "the keyring was replaced, so this tenant's earlier events bear another label"
+        # A new keyring gives new labels. A CachePurge has the name, and its line the old label.
+        own = [lines.get(purge.metadata.name) for purge, its_label in purges if its_label]
+        former = {str(line.details.get("tenant")) for line in filter(None, own)}
+        labels = {label, *filter(LABEL.fullmatch, former)}
+        if len(labels) <= sum(event.event == "KeysReplaced" for event in log.events):
+            why = "the keyring was replaced, so some of this tenant's events may bear another label"
             evidence.lacks("history", why, plain=True)
-        events = [_for_one(e, label) for e in events if e.details.get("tenant", label) == label]
+        ever = list(filter(None, (_for_one(event, label, labels) for event in ever)))
+    events = [event for event in ever if evidence.period.holds(event.time)]
     if log.starts or events:
         kinds = {name: kind for kind, names in KINDS.items() for name in names}
         evidence.history = History(
@@ -45,6 +53,19 @@ def add_history(
                 for kind in History.model_fields
             }
         )
+    return [event for event in ever if event.event in KINDS["purges"]]
+
+
+def _lines_of(purges: Sequence[CachePurge], log: AuditLog) -> dict[str, Event]:
+    """Each purge's line, by its name. An earlier purge of that name had another generation."""
+    ended = {purge.metadata.name: purge.status for purge in purges if purge.status.outcome}
+    return {
+        event.name: event
+        for event in log.events
+        if (status := ended.get(event.name))
+        and event.event == f"Purge{status.outcome}"
+        and event.details.get("generation") == status.generation
+    }
 
 
 def _event(purge: CachePurge, label: str | None) -> Event | None:
@@ -59,12 +80,17 @@ def _event(purge: CachePurge, label: str | None) -> Event | None:
     )
 
 
-def _for_one(event: Event, label: str) -> Event:
-    tenants = event.details.get("tenants")
-    if not isinstance(tenants, dict):
-        return event
-    own = {label: tenants[label]} if label in tenants else {}
-    return event.but(details=event.details | {"tenants": own})
+def _for_one(event: Event, label: str, labels: Collection[str]) -> Event | None:
+    """What an event says of the tenant that has had these labels, under its present one."""
+    details = dict(event.details)
+    if "tenant" in details:
+        if str(details["tenant"]) not in labels:
+            return None
+        details["tenant"] = label
+    if isinstance(tenants := details.get("tenants"), dict):
+        own = [tenants[known] for known in labels if known in tenants]
+        details["tenants"] = {label: own[0]} if own else {}
+    return event.but(details=details)
 
 
 def _gaps(

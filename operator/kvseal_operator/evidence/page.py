@@ -34,12 +34,16 @@ def page(evidence: Evidence) -> str:
         for gap in evidence.missing:
             if gap.section == name:
                 _add(section, "p", f"Missing: {gap.why}.", "missing")
+        if why := evidence.not_needed.get(name):
+            _add(section, "p", f"Not needed: {why}.")
         draw(section, evidence)
     return f"<!DOCTYPE html>\n{tostring(root, 'unicode', method='html')}\n"
 
 
 def _summary(body: Element, evidence: Evidence) -> None:
-    period = evidence.period
+    period, erasure = evidence.period, evidence.erasure
+    if erasure:
+        _add(body, "p", erasure.verdict, "clear" if erasure.gone else "finding")
     _facts(
         body,
         {
@@ -56,7 +60,7 @@ def _summary(body: Element, evidence: Evidence) -> None:
         _add(body, "p", finding, "finding")
     if lacking := dict.fromkeys(SECTIONS[gap.section][0] for gap in evidence.missing):
         _add(body, "p", f"Evidence is missing under: {'; '.join(lacking)}.", "missing")
-    if not evidence.findings:
+    if not (evidence.findings or erasure):
         _add(body, "p", "The evidence that is here shows no fault.", "" if lacking else "clear")
 
 

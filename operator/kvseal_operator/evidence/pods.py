@@ -49,7 +49,7 @@ def _counts(evidence: Evidence, api: Api, pod: Object) -> Counts | None:
         evidence.lacks("rejects", f"the engine of pod {name} gave no metrics")
         return None
     wanted = evidence.tenant_label
-    tenants = {sample.labels.get("tenant") for sample in samples}
+    tenants = {s.labels.get("tenant") for s in samples if s.name.startswith("kv_reject_")}
     if wanted and wanted not in tenants and "other" in tenants:
         evidence.lacks("rejects", f"pod {name} has too many tenants to count this one apart")
         return None

@@ -43,6 +43,7 @@ def _installation(template: Object) -> Installation:
     return Installation(
         runtime_image=template["metadata"]["annotations"][names.RUNTIME],
         pull_secrets=tuple(pull["name"] for pull in template["spec"]["imagePullSecrets"]),
+        assigned_user_ids="runAsGroup" not in template["spec"]["securityContext"],
         ca_bundle=env.get("SSL_CERT_FILE"),  # a Job needs to know only that there is one
         proxy_env={name: env[name] for name in PROXY_SETTINGS if name in env},
     )

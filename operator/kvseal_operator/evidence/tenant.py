@@ -40,6 +40,7 @@ EVENTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "RevisionCreated": ("a revision was made", (*STAMPS, "region", "zone", "replaces")),
     "Promoted": ("a revision went to every pod", ("revision",)),
     "CanaryAbandoned": ("a revision was abandoned", ("revision",)),
+    "RolloutReverted": ("a rollout was reverted", ("revision",)),
     "KeyRotated": ("the sealing key was rotated", ("keyId", "previousKeyId")),
     "KeysReplaced": ("every key was replaced", ("keyId", "previousKeyId")),
     "KeyUnconfirmed": ("a pod had not confirmed a new key", ()),
@@ -56,7 +57,7 @@ EVENTS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def for_tenant(whole: Evidence, sid: SecureInferenceDeployment, tenant: str) -> Evidence:
-    """`whole` was gathered for this tenant's label, so its counts and its scan are its own."""
+    """What the tenant may see of `whole`, whose counts and scan were gathered for its label."""
     pods = {pod.name: str(number) for number, pod in enumerate(whole.pods or (), start=1)}
     revisions = [
         _provenance(revision, sid.status, tenant)
@@ -70,7 +71,9 @@ def for_tenant(whole: Evidence, sid: SecureInferenceDeployment, tenant: str) -> 
         made_at=whole.made_at,
         period=whole.period,
         tenant_label=whole.tenant_label,
+        erasure=whole.erasure,
         missing=list(dict.fromkeys(gaps)),
+        not_needed=whole.not_needed,
         provenance=revisions or None,
         keys=whole.keys and _keys(whole.keys, sid),
         lifetimes=whole.lifetimes and _lifetimes(whole.lifetimes),
@@ -81,7 +84,8 @@ def for_tenant(whole: Evidence, sid: SecureInferenceDeployment, tenant: str) -> 
         probe=whole.probe and _probe(whole.probe, revisions),
     )
     shown.findings = list(findings(shown))
-    if tenant not in known_tenants(sid.status) and not (whole.store and whole.store.entries):
+    proven = whole.erasure or (whole.store and whole.store.entries)
+    if not (proven or tenant in known_tenants(sid.status)):
         shown.findings.append(DOUBTED)
     return shown
 
@@ -109,7 +113,7 @@ def _keys(keys: Keys, sid: SecureInferenceDeployment) -> Keys:
 
 
 def _lifetimes(policy: Lifetimes) -> Lifetimes:
-    """The generation counts everyone's purges, and the digest would confirm a guessed name."""
+    """No generation, which counts all purges, nor digest, which would confirm a guessed name."""
     return Lifetimes(
         ttl_seconds=policy.ttl_seconds,
         epoch_seconds=policy.epoch_seconds,
@@ -174,5 +178,5 @@ def _events(events: list[Event], whole: Evidence) -> Iterator[Event]:
 
 
 def _only(found: object, keys: tuple[str, ...]) -> Object:
-    """Saved lines of the log may hold anything."""
+    """These keys of what a saved line holds, which may be anything."""
     return {key: found[key] for key in keys if key in found} if isinstance(found, dict) else {}

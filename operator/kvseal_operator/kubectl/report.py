@@ -64,8 +64,6 @@ def _report(args: argparse.Namespace) -> None:
     # A resource that is gone still has a history.
     gone = log.events and not target.api.get(KIND, target.namespace, target.name)
     sid = None if gone and not args.tenant else target.read()
-    if sid and args.tenant:
-        warn_if_unknown(sid, args.tenant)
     evidence = Evidence(
         namespace=target.namespace,
         name=target.name,
@@ -90,5 +88,9 @@ def _report(args: argparse.Namespace) -> None:
         sys.stdout.buffer.write(texts[".json" if args.output else ".html"].encode())
     # These are for whoever ran the command, so they are whole even with --tenant.
     notes = [*evidence.findings, *(f"Missing ({g.section}): {g.why}." for g in evidence.missing)]
+    if evidence.erasure:
+        notes.insert(0, evidence.erasure.verdict)
+    elif sid and args.tenant:
+        warn_if_unknown(sid, args.tenant)
     for note in notes:
         print(command.table([[note]]), file=sys.stderr)
