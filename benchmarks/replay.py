@@ -56,7 +56,7 @@ def as_completion(request):
 
 
 def _opening(path, body):
-    return screen(ROUTES["vllm"].find("POST", path), json.dumps(body).encode(), frozenset()).opening
+    return screen(ROUTES["vllm"].find("POST", path), json.dumps(body).encode()).opening
 
 
 class Pool:

@@ -1,9 +1,12 @@
+import ast
+
 import pytest
 from anthropic.types import message_create_params
 from openai.types import EmbeddingCreateParams, completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
+from devcluster.setup.makers import makers_package
 from kvseal.gate.screening.engines import ROUTES
 from tests.gate.rig import BODIES, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 
@@ -51,7 +54,6 @@ def test_what_the_salt_does_not_cover_is_refused_with_the_reason(gate, path, ext
         ({"chat_template_kwargs": {"max_length": 10**9}}, "chat_template_kwargs.max_length"),
         ({"mm_processor_kwargs": {}}, "mm_processor_kwargs"),
         ({"media_io_kwargs": {}}, "media_io_kwargs"),
-        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
     ],
 )
 def test_templates_and_media_settings_are_refused_by_name(gate, extra, place):
@@ -81,11 +83,6 @@ def test_prompt_embeddings_are_refused(gate):
 def test_a_part_is_judged_by_its_keys_however_it_is_labelled(gate, part):
     messages = [*HELLO["messages"], {"role": "tool", "content": ["see", part]}]
     assert refused(gate, {"messages": messages}).startswith("messages[1].content[1].")
-
-
-@pytest.mark.parametrize("kind", ["mcp", "web_search_preview", "code_interpreter"])
-def test_tools_that_the_engine_would_run_itself_are_refused(gate, kind):
-    assert "client's own tools" in refused(gate, {"tools": [{"type": kind}]}, RESPONSES)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +118,26 @@ def test_the_gate_knows_every_field_of_the_official_clients(engine, path):
     fields, rules = OFFICIAL[path], ROUTES[engine].served[path].rules
     sent_as_headers = {"workspace_id", "user_profile_id"}
     assert fields.__annotations__.keys() - sent_as_headers <= rules.keys()
+
+
+@pytest.mark.parametrize(
+    ("path", "folder", "name"),
+    [
+        (CHAT, "openai/chat_completion", "ChatCompletionRequest"),
+        (COMPLETIONS, "openai/completion", "CompletionRequest"),
+        (RESPONSES, "openai/responses", "ResponsesRequest"),
+        (MESSAGES, "anthropic", "AnthropicMessagesRequest"),
+        ("/tokenize", "serve/tokenize", "TokenizeChatRequest"),
+        ("/v1/rerank", "pooling/scoring", "ScoringRequestMixin"),
+    ],
+)
+def test_the_gate_knows_every_field_in_the_makers_latest_vllm(path, folder, name):
+    """test_real_engine.py does the same for the one that serves."""
+    file = makers_package() / "vllm" / "entrypoints" / folder / "protocol.py"
+    [model] = [one for one in ast.parse(file.read_text()).body if getattr(one, "name", "") == name]
+    fields = {one.target.id for one in model.body if isinstance(one, ast.AnnAssign)}
+    assert fields
+    assert not {one for one in fields - ROUTES["vllm"].served[path].rules.keys() if one[0] != "_"}
 
 
 def test_a_null_media_key_does_not_reach_the_engine_which_goes_by_presence(gate):

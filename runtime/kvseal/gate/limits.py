@@ -31,6 +31,7 @@ SEQUENCES = 4096
 # SGLang would list the whole vocabulary at each position.
 LOGPROBS = 128
 ADAPTERS_A_REQUEST = 64
+TEMPLATE_ARGUMENTS = 64
 
 # In flight. A tenant has what is assured even when others have filled the gate.
 TENANT_REQUESTS = 2048

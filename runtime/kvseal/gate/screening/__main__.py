@@ -7,16 +7,20 @@ import json
 import os
 import signal
 import sys
+from typing import Any
 
 from kvseal.gate.refusal import Refusal
 from kvseal.gate.screening.engines import ROUTES
+from kvseal.gate.screening.rules import Options
 from kvseal.gate.screening.screened import screen
 
 
-def answer(engine: str, path: str, hosts: list[str], size: int) -> None:
+def answer(engine: str, path: str, options: dict[str, Any], size: int) -> None:
     route = ROUTES[engine].served[path]
+    # JSON has no sets, and a body may have a million fields to look up.
+    options |= {name: frozenset(one) for name, one in options.items() if isinstance(one, list)}
     try:
-        head = vars(screen(route, sys.stdin.buffer.read(size), frozenset(hosts))).copy()
+        head = vars(screen(route, sys.stdin.buffer.read(size), Options(**options))).copy()
         data = head.pop("before_salt")
     except Refusal as refusal:
         head, data = {"refusal": {**vars(refusal), "message": str(refusal)}}, b""

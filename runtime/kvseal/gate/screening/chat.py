@@ -2,15 +2,15 @@
 
 from kvseal.gate.screening import sequences
 from kvseal.gate.screening.common import EVERY_REQUEST, SAMPLING, TOKEN_CONTROL, content
-from kvseal.gate.screening.rules import Rules, drop, keep, list_of, object_of, refuse
-
-TEXT_ONLY = "the engine answers only in text"
+from kvseal.gate.screening.rules import Rules, drop, keep, list_of, object_of
 
 _TOOLS = list_of(
     object_of(
         {
             **keep("type defer_loading"),
-            "function": object_of(keep("name description parameters strict defer_loading")),
+            "function": object_of(
+                {**keep("name description parameters strict defer_loading"), **drop("key_order")}
+            ),
             **drop("cache_control"),
         }
     )
@@ -23,9 +23,10 @@ def message(*, media: bool) -> Rules:
         **keep("tool_calls tool_call_id function_call refusal"),
         "content": content(media=media),
         "tools": _TOOLS,
-        "audio": refuse(TEXT_ONLY),
         # Clients send a reply back as they got it, with what their libraries added.
-        **drop("annotations cache_control parsed provider_specific_fields"),
+        **drop("annotations audio cache_control parsed provider_specific_fields"),
+        # With these, vLLM would read a message in gpt-oss's inner form, which is not screened.
+        **drop("author channel recipient content_type"),
     }
 
 
@@ -36,7 +37,10 @@ _GENERATION: Rules = {
     **keep("stream seed max_tokens min_tokens response_format logprobs return_token_ids"),
     "n": sequences.choices,
     "stream_options": object_of(
-        {**keep("include_usage continuous_usage_stats"), **drop("include_obfuscation")}
+        {
+            **keep("include_usage continuous_usage_stats include_internal_content"),
+            **drop("include_obfuscation"),
+        }
     ),
 }
 
@@ -45,15 +49,14 @@ CHAT: Rules = {
     **_GENERATION,
     **keep("max_completion_tokens top_logprobs reasoning_effort continue_final_message"),
     **keep("tool_choice parallel_tool_calls"),
-    **drop("prediction verbosity functions function_call web_search_options"),
+    **drop("prediction verbosity functions function_call web_search_options modalities audio"),
     "tools": _TOOLS,
-    "modalities": refuse(TEXT_ONLY, unless=(["text"],)),
-    "audio": refuse(TEXT_ONLY),
 }
 
 TOKENIZE: Rules = {
     **EVERY_REQUEST,
     **keep("prompt add_generation_prompt continue_final_message add_special_tokens"),
+    **keep("reasoning_effort response_format"),
     "tools": _TOOLS,
 }
 

@@ -1,5 +1,6 @@
 """The fields that every API has, on every engine."""
 
+from kvseal.gate.screening import templates
 from kvseal.gate.screening.rules import (
     Check,
     Rules,
@@ -17,8 +18,8 @@ from kvseal.gate.screening.rules import (
 PARTS = "only text, token ids, images, audio and video are served"
 NO_MEDIA = "only text and token ids are served with this engine"
 MEDIA_SETTINGS = "media is decoded with the engine's own settings"
+INNER = "it is for the engine's own use"
 CHOSEN_ID = "the engine shares ids among tenants; use X-Kvseal-Session, and the reply's own id"
-TEMPLATE = "only the model's own, measured chat template is used"
 
 _MEDIA = string_or(object_of({"url": media_url, **keep("detail")}), media_url)
 _TEXT_TYPES = (
@@ -35,28 +36,22 @@ _TEXT_PART: Rules = {
     **keep("closed detail annotations logprobs"),
     # The engine would take a `uuid` for the media's key in its caches, in place of its hash.
     **drop("uuid"),
-    **drop("cache_control prompt_cache_breakpoint signature parsed"),
+    **drop("cache_control prompt_cache_breakpoint signature parsed modalities"),
 }
 _ANY_PART: Rules = {
     **_TEXT_PART,
     "type": refuse(PARTS, unless=(*_TEXT_TYPES, *_MEDIA_TYPES)),
     **each(_MEDIA, "image_url audio_url video_url"),
     "input_audio": object_of(each(string, "data format")),
-    **each(refuse(PARTS), "file file_id image_pil"),
+    **each(refuse(PARTS), "file file_id file_url file_data image_pil"),
     **each(refuse(PARTS), "image_embeds audio_embeds video_embeds prompt_embeds"),
 }
 
 
 def content(*, media: bool) -> Check:
+    """A message's content: a string, or a list of strings and parts."""
     return string_or(list_of(string_or(object_of(_ANY_PART if media else _TEXT_PART))))
 
-
-# These become arguments of the tokenizer's own method, so only the templates' switches pass.
-_TEMPLATE_ARGUMENTS: Rules = {
-    **keep("enable_thinking thinking thinking_budget reasoning_effort"),
-    **keep("clear_thinking preserve_thinking instruction"),
-    "chat_template": refuse(TEMPLATE),
-}
 
 EVERY_REQUEST: Rules = {
     **keep("model"),
@@ -68,8 +63,8 @@ EVERY_REQUEST: Rules = {
     **each(refuse(CHOSEN_ID), "request_id session_id"),
     "mm_processor_kwargs": refuse(MEDIA_SETTINGS),
     "priority": refuse("it would let one tenant pre-empt the others", unless=(0,)),
-    "chat_template": refuse(TEMPLATE),
-    "chat_template_kwargs": object_of(_TEMPLATE_ARGUMENTS),
+    "chat_template": refuse(templates.TEMPLATE),
+    "chat_template_kwargs": templates.arguments,
 }
 
 SAMPLING: Rules = keep(

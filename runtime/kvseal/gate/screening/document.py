@@ -47,8 +47,8 @@ def loads(data: bytes | bytearray) -> Document:
     return document
 
 
-def dumps(document: Document) -> bytes:
-    return pydantic_core.to_json(document)  # twice as fast as json on a long prompt
+def dumps(value: object) -> bytes:
+    return pydantic_core.to_json(value)  # twice as fast as json on a long prompt
 
 
 def _unreadable(complaint: str) -> Refusal:

@@ -1,8 +1,10 @@
 """The fields of Anthropic's Messages API, on every engine."""
 
+from kvseal.gate.screening import hosted_tools
 from kvseal.gate.screening.common import EVERY_REQUEST, NO_MEDIA, PARTS
 from kvseal.gate.screening.rules import (
     Rules,
+    anything,
     drop,
     each,
     keep,
@@ -26,10 +28,11 @@ _SOURCE: Rules = {
 }
 
 _TEXT_BLOCK: Rules = {
-    "type": refuse(NO_MEDIA, unless=_BLOCK_TYPES),
-    **each(string, "text thinking signature data"),
+    "type": refuse(NO_MEDIA, unless=(*_BLOCK_TYPES, "search_result")),
+    **each(string, "text thinking signature data title"),
     **keep("id name input tool_use_id is_error tool_name tool"),
-    "source": refuse(NO_MEDIA),
+    # As a string it is a search result's, and only goes into the prompt.
+    "source": string_or(refuse(NO_MEDIA)),
     **drop("cache_control citations caller parsed_output status toolset_name transformations"),
 }
 _ANY_BLOCK: Rules = {
@@ -47,8 +50,10 @@ def request(*, media: bool) -> Rules:
         **EVERY_REQUEST,
         **keep("max_tokens stream temperature top_p top_k stop_sequences"),
         # The engine turns these into a chat request field by field, and reads no others in them.
-        **keep("thinking output_config tools tool_choice"),
+        **keep("thinking output_config"),
+        "tools": list_of(anything, without=hosted_tools.in_messages),
+        "tool_choice": hosted_tools.messages_choice,
         **drop("cache_control context_management inference_geo speed container diagnostics"),
         "system": content,
-        "messages": list_of(object_of({**keep("role"), "content": content})),
+        "messages": list_of(object_of({**keep("role clear_at output_config"), "content": content})),
     }

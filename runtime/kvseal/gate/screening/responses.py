@@ -1,5 +1,6 @@
 """The fields of OpenAI's Responses API, on every engine."""
 
+from kvseal.gate.screening import hosted_tools
 from kvseal.gate.screening.common import EVERY_REQUEST, SAMPLING, content
 from kvseal.gate.screening.rules import (
     Rules,
@@ -17,26 +18,26 @@ ID_PREFIX = "resp_"
 BEFORE_ITEMS = b'{"input":['
 NOT_STORED = "only whole responses are stored; use previous_response_id, or send the conversation"
 FOREGROUND = "no response runs in the background; ask for a stream with X-Kvseal-Resumable"
-HOSTED_TOOL = (
-    "only the client's own tools are served; the engine's would run outside every boundary"
-)
 
 _ITEM_TYPES = (
     *("message", "reasoning"),
     *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+    *("tool_search_call", "tool_search_output", "additional_tools"),
 )
+
+_TOOL: Rules = {
+    **keep("type name description parameters strict format defer_loading execution"),
+    **drop("output_schema allowed_callers async"),
+}
+_IN_NAMESPACE = list_of(object_of(_TOOL), without=hosted_tools.in_responses)
+_TOOLS = list_of(object_of({**_TOOL, "tools": _IN_NAMESPACE}), without=hosted_tools.in_responses)
 
 _ITEM: Rules = {
     "type": refuse("only messages, reasoning and tool calls are served", unless=_ITEM_TYPES),
     **keep("id role status phase summary encrypted_content"),
-    **keep("call_id name namespace arguments input"),
-    **drop("parsed_arguments caller async async_"),
-}
-
-_OWN_TOOL: Rules = {
-    "type": refuse(HOSTED_TOOL, unless=("function", "custom", "namespace")),
-    **keep("name description parameters strict format defer_loading"),
-    **drop("output_schema allowed_callers async"),
+    **keep("call_id name namespace arguments input execution"),
+    "tools": _TOOLS,
+    **drop("parsed_arguments caller created_by async async_"),
 }
 
 
@@ -46,11 +47,12 @@ def request(*, media: bool) -> Rules:
         **EVERY_REQUEST,
         **SAMPLING,
         **keep("stream instructions include text truncation top_logprobs max_output_tokens"),
-        **keep("reasoning tool_choice max_tool_calls parallel_tool_calls"),
+        **keep("reasoning max_tool_calls parallel_tool_calls"),
         **drop("stream_options client_metadata context_management background_options"),
         **drop("storage_routing access_programs image"),
         "input": string_or(list_of(object_of(item))),
-        "tools": list_of(object_of({**_OWN_TOOL, "tools": list_of(object_of(_OWN_TOOL))})),
+        "tools": _TOOLS,
+        "tool_choice": hosted_tools.responses_choice,
         # The gate acts on these itself, and takes them out.
         "previous_response_id": string,
         **keep("store"),

@@ -1,8 +1,9 @@
 """A request's body, once the gate has read it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvseal.core.encoding import encode
 from kvseal.gate import limits
@@ -10,14 +11,17 @@ from kvseal.gate.names import joined, narrowing_name
 from kvseal.gate.refusal import invalid
 from kvseal.gate.screening.document import Document, dumps, loads
 from kvseal.gate.screening.routes import RESPONSES, Route
-from kvseal.gate.screening.rules import Hosts, Unfit, object_of
+from kvseal.gate.screening.rules import Options, Walk, object_of
 
 NARROWING = ("cache_salt", "prompt_cache_key")
 AFTER_SALT = b'"}'
+NO_OPTIONS = Options()
 
 
 @dataclass(frozen=True, repr=False)
 class Screened:
+    """The body that the engine gets, but for its salt, and what the gate noted from it."""
+
     before_salt: bytes = b""
     narrowing: str | None = None
     opening: str = ""
@@ -30,6 +34,8 @@ class Screened:
     store: bool = False
     model: str | None = None
     lora_paths: Sequence[str] = ()
+    dropped: int = 0
+    """How many unknown fields and hosted tools were left out."""
 
     def adapters(self, base: str) -> list[str]:
         """Each name that the engine would look for among its adapters."""
@@ -39,13 +45,12 @@ class Screened:
         return b"".join((self.before_salt, salt.encode(), AFTER_SALT)) if self.before_salt else b""
 
 
-def screen(route: Route, data: bytes | bytearray, hosts: Hosts = frozenset()) -> Screened:
+def screen(route: Route, data: bytes | bytearray, options: Options = NO_OPTIONS) -> Screened:
+    """Apply a route's rules to a body. Raises a Refusal if it may not pass."""
     given = loads(data)
     narrowing = joined(*(narrowing_name(given.get(name), name) for name in NARROWING))
-    try:
-        document = object_of(route.rules or {})(given, hosts)
-    except Unfit as unfit:
-        raise unfit.refusal() from None
+    walk = Walk(options, data, given)
+    document = object_of(route.rules or {})(given, walk)
     opening = hashlib.sha256(encode(*route.opening(document))).hexdigest()
     route.check(document)
     usage_added = (
@@ -58,10 +63,15 @@ def screen(route: Route, data: bytes | bytearray, hosts: Hosts = frozenset()) ->
     # Last, so that a salt can be put in, and replaced, without writing the rest out again.
     document["cache_salt"] = ""
     model, lora_paths = _names(document)
+    if model and model in options.aliases:
+        model = document["model"] = options.aliases[model]
+    noted = partial(
+        Screened, narrowing=narrowing, opening=opening, model=model, dropped=walk.dropped
+    )
     if route.path == RESPONSES:
-        return _turn(document, narrowing, opening, model)
+        return _turn(document, noted)
     data = dumps(document).removesuffix(AFTER_SALT)
-    return Screened(data, narrowing, opening, usage_added, model=model, lora_paths=lora_paths)
+    return noted(data, usage_added=usage_added, lora_paths=lora_paths)
 
 
 def _names(document: Document) -> tuple[str | None, list[str]]:
@@ -80,8 +90,8 @@ def _name(field: str, value: object) -> str | None:
     raise invalid(field, f"must be a name of at most {limits.NAME_CHARACTERS} characters")
 
 
-def _turn(document: Document, narrowing: str | None, opening: str, model: str | None) -> Screened:
-    """The input goes first, so that the conversation before it can be put in."""
+def _turn(document: Document, noted: Callable[..., Screened]) -> Screened:
+    """A request for a response. Its input goes first, so that earlier turns can be put in."""
     store = document.pop("store", None)
     previous = narrowing_name(document.pop("previous_response_id", None), "previous_response_id")
     if not isinstance(store, bool | None):
@@ -90,12 +100,4 @@ def _turn(document: Document, narrowing: str | None, opening: str, model: str | 
         items = [{"role": "user", "content": items}]
     head = dumps({"input": items}).removesuffix(b"]}")
     data = b"%s],%s" % (head, dumps(document)[1:].removesuffix(AFTER_SALT))
-    return Screened(
-        data,
-        narrowing,
-        opening,
-        items_end=len(head),
-        previous=previous,
-        store=store is not False,
-        model=model,
-    )
+    return noted(data, items_end=len(head), previous=previous, store=store is not False)

@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import json
+import logging
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 from kvseal.gate.refusal import Refusal, unavailable
 from kvseal.gate.screening.document import separators
+from kvseal.gate.screening.engines import ROUTES
+from kvseal.gate.screening.fields import known_fields
 from kvseal.gate.screening.routes import Route
-from kvseal.gate.screening.rules import Hosts
+from kvseal.gate.screening.rules import Options
 from kvseal.gate.screening.screened import Screened, screen
 
 WORKERS = 2
@@ -23,17 +28,48 @@ RETIRING_BYTES = 4 * 2**20
 # Room for every name that a body may give, with each character escaped.
 MAX_LINE_BYTES = 2**20
 
+log = logging.getLogger(__name__)
+
 
 class Workers:
-    def __init__(self, engine: str, hosts: Hosts) -> None:
-        self._engine, self._hosts = engine, hosts
+    """Screens each body: a small one at once, and a large one in a worker."""
+
+    def __init__(
+        self,
+        engine: str,
+        media_hosts: frozenset[str],
+        pass_fields: frozenset[str] = frozenset(),
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        self._engine, self._routes = engine, ROUTES[engine].served
+        self._owners = Options(media_hosts, pass_fields, dict(aliases or {}))
+        self._options = dict.fromkeys(self._routes, self._owners)
         self._idle: list[Process] = []
         self._free = asyncio.Semaphore(WORKERS)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    def learn(self, openapi: bytes | None) -> None:
+        """Take the fields that the engine knows from its /openapi.json, if it serves that."""
+        known = known_fields(openapi, self._routes) if openapi else None
+        self._options = {
+            path: replace(self._owners, engine_fields=known[path] if known else None)
+            for path in self._routes
+        }
+        if known is None:
+            log.warning(
+                "the engine serves no /openapi.json, so every field that the gate does not know "
+                "is refused; remove --disable-fastapi-docs or DISABLE_OPENAPI_DOC if it is set"
+            )
+        elif unjudged := self._unjudged(known):
+            log.warning(
+                "the engine has fields that the gate does not know, and refuses unless they are "
+                "in gate.passFields: %s",
+                ", ".join(sorted(unjudged)),
+            )
+
     async def screen(self, route: Route, data: bytearray, tenant: str) -> Screened:
         if len(data) <= INLINE_BYTES and separators(data) <= INLINE_SEPARATORS:
-            return screen(route, data, self._hosts)
+            return screen(route, data, self._options[route.path])
         # One at a time for each tenant, so that none can keep every worker.
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         async with turn, self._free:
@@ -49,20 +85,29 @@ class Workers:
         while self._idle:
             await _end(self._idle.pop())
 
+    def _unjudged(self, known: Mapping[str, frozenset[str]]) -> set[str]:
+        """The engine's top-level fields that have no rule, and that the owner has not listed."""
+        return {
+            name
+            for path, route in self._routes.items()
+            for name in known[path].difference(route.rules or (), self._owners.pass_fields)
+            if "." not in name
+        }
+
     async def _ask(self, route: Route, data: bytearray) -> tuple[dict[str, Any], bytes]:
         self._idle = [worker for worker in self._idle if worker.returncode is None]
         worker = self._idle.pop() if self._idle else await _start()
         question = {
             "engine": self._engine,
             "path": route.path,
-            "hosts": list(self._hosts),
+            "options": vars(self._options[route.path]),
             "size": len(data),
         }
         reusable = False
         try:
             if not (worker.stdin and worker.stdout) or worker.stdin.is_closing():
                 raise EOFError
-            worker.stdin.write(json.dumps(question).encode() + b"\n")
+            worker.stdin.write(json.dumps(question, default=list).encode() + b"\n")
             worker.stdin.write(data)
             head = json.loads(await worker.stdout.readuntil())
             before_salt = await worker.stdout.readexactly(head.pop("size"))

@@ -8,8 +8,9 @@ from kvseal.gate.screening import chat, common, messages, opening, responses, ro
 from kvseal.gate.screening.document import Document
 from kvseal.gate.screening.routes import Route, Routes
 from kvseal.gate.screening.rules import (
-    Hosts,
+    Fate,
     Rules,
+    Walk,
     at_most,
     drop,
     each,
@@ -35,16 +36,15 @@ CACHE_KEY = "the gate alone says how state is cached; narrow a boundary with cac
 CODE = "it would run the client's code or settings in the scheduler that all tenants share"
 UNCHECKED = "kvseal cannot yet check the state that it uses"
 ADAPTER = "name the adapter as model"
-INNER = "it is for the engine's own use"
 
 _logprobs = at_most(limits.LOGPROBS, STALL)
 
 
-def _logprob_tokens(value: Any, hosts: Hosts) -> Any:
+def _logprob_tokens(value: Any, walk: Walk) -> Any:
     """Token ids, or a list of them for each prompt."""
     for row in (value, *value) if isinstance(value, list) else ():
         if isinstance(row, list) and not (row and isinstance(row[0], list)):
-            _logprobs(len(row), hosts)
+            _logprobs(len(row), walk)
     return value
 
 
@@ -117,7 +117,7 @@ _CHAT: Rules = {
 _COMPLETION: Rules = {**chat.COMPLETION, **_OPENAI, **keep("json_schema"), "logprobs": _logprobs}
 _TOKENIZE: Rules = {
     **chat.TOKENIZE,
-    **keep("tool_choice reasoning_effort"),
+    **keep("tool_choice task thinking reasoning"),
     "messages": _CONVERSATION,
 }
 _DETOKENIZE: Rules = {**chat.DETOKENIZE, **keep("skip_special_tokens")}
@@ -133,7 +133,7 @@ _SAMPLING_PARAMS: Rules = {
     "beam_width": refuse(UNCHECKED),
     # With these a request would pass for one that SGLang had already checked.
     **each(
-        refuse(INNER),
+        refuse(common.INNER),
         """
         is_normalized stop_strs stop_str_max_len stop_regex_strs stop_regex_max_len
         ebnf_full_assistant
@@ -147,7 +147,7 @@ _GENERATE: Rules = {
     **keep("return_logprob logprob_start_len return_text_in_logprobs return_flat_raw_top_logprobs"),
     **keep("return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64"),
     **drop("model log_metrics no_logs"),
-    "sampling_params": one_or_list(object_of(_SAMPLING_PARAMS)),
+    "sampling_params": one_or_list(object_of(_SAMPLING_PARAMS, others=Fate.UNJUDGED)),
     "top_logprobs_num": one_or_list(_logprobs),
     "token_ids_logprob": _logprob_tokens,
     # It is a name, and only a measured adapter has one. Each adapter's state is kept apart.
@@ -170,7 +170,7 @@ _GENERATE: Rules = {
     ),
     **each(refuse(ROUTING), "encoder_urls encoder_handoff http_worker_ipc"),
     **each(
-        refuse(INNER, unless=(False,)),
+        refuse(common.INNER, unless=(False,)),
         """
         lora_id background received_time external_trace_header return_bytes return_entropy
         need_wait_for_mm_inputs num_items_assigned

@@ -1,21 +1,21 @@
-"""vLLM's routes and fields, from a reading of its request models (0.32)."""
+"""vLLM's routes and fields, from a reading of its request models (0.32 and 0.35)."""
 
 from functools import partial
 from typing import Any
 
 from kvseal.gate.screening import chat, common, messages, opening, responses, routes, sequences
 from kvseal.gate.screening.routes import Route, Routes
-from kvseal.gate.screening.rules import Hosts, Rules, each, keep, list_of, object_of, refuse
+from kvseal.gate.screening.rules import Fate, Rules, Walk, each, keep, list_of, object_of, refuse
 
 TRANSFER = "kv_transfer_params and ec_transfer_params would move cached state past its boundary"
-INNER = "the gate does not screen the engine's own form of messages; use input"
+OWN_FORM = "the gate does not screen the engine's own form of messages; use input"
 
 _TRANSFERS = each(refuse(TRANSFER), "kv_transfer_params ec_transfer_params")
 
 _EVERY_REQUEST: Rules = {
     **common.EVERY_REQUEST,
     **_TRANSFERS,
-    "vllm_xargs": object_of(_TRANSFERS),
+    "vllm_xargs": object_of(_TRANSFERS, others=Fate.UNJUDGED),
     "media_io_kwargs": refuse(common.MEDIA_SETTINGS),
     **each(refuse(common.PARTS), "mm_payload return_mm_kwargs prompt_embeds"),
 }
@@ -23,13 +23,13 @@ _EVERY_REQUEST: Rules = {
 _SAMPLING: Rules = {
     **common.TOKEN_CONTROL,
     **keep("seed watermarking include_stop_str_in_output"),
+    **keep("thinking_token_budget spaces_between_special_tokens"),
     "structured_outputs": object_of(
-        keep(
-            """
-            json json_object regex choice grammar structural_tag
-            whitespace_pattern disable_any_whitespace disable_additional_properties
-            """
-        )
+        {
+            **keep("json json_object regex choice grammar structural_tag"),
+            **keep("whitespace_pattern disable_any_whitespace disable_additional_properties"),
+            **each(refuse(common.INNER, unless=(False,)), "_backend _backend_was_auto"),
+        }
     ),
 }
 
@@ -38,11 +38,10 @@ _GENERATION: Rules = {
     **_SAMPLING,
     **keep(
         """
-        stream_interval repetition_detection length_penalty use_beam_search thinking_token_budget
+        stream_interval repetition_detection length_penalty use_beam_search
         allowed_token_ids bad_words echo prompt_logprobs logprob_token_ids
-        add_special_tokens spaces_between_special_tokens
-        truncate_prompt_tokens truncation_side routed_experts_prompt_start
-        return_tokens_as_token_ids return_token_offsets
+        add_special_tokens truncate_prompt_tokens truncation_side routed_experts_prompt_start
+        return_tokens_as_token_ids return_token_offsets return_weight_versions
         """
     ),
 }
@@ -60,23 +59,32 @@ _CHAT: Rules = {
     **keep("include_reasoning documents return_prompt_text"),
 }
 _COMPLETION: Rules = {**chat.COMPLETION, **_GENERATION}
-_TOKENIZE: Rules = {**chat.TOKENIZE, **_EVERY_REQUEST, **_CONVERSATION, **keep("return_token_strs")}
-_MESSAGES: Rules = {**_EVERY_REQUEST, **messages.request(media=True), **keep("watermarking")}
+_TOKENIZE: Rules = {
+    **chat.TOKENIZE,
+    **_EVERY_REQUEST,
+    **_CONVERSATION,
+    **keep("return_token_strs documents"),
+}
+_MESSAGES: Rules = {
+    **_EVERY_REQUEST,
+    **messages.request(media=True),
+    **keep("watermarking min_tokens"),
+}
 _RESPONSE: Rules = {
     **_EVERY_REQUEST,
     **_SAMPLING,
     **responses.request(media=True),
     **keep("include_reasoning"),
-    "previous_input_messages": refuse(INNER),
-    "enable_response_messages": refuse(INNER, unless=(False,)),
+    "previous_input_messages": refuse(OWN_FORM),
+    "enable_response_messages": refuse(OWN_FORM, unless=(False,)),
 }
 
 
-def _input(value: Any, hosts: Hosts) -> Any:
+def _input(value: Any, walk: Walk) -> Any:
     """Text, token ids or messages, alone or in batches. Only a message can hold media."""
     if isinstance(value, list):
-        return _inputs(value, hosts)
-    return _message(value, hosts) if isinstance(value, dict) else value
+        return _inputs(value, walk)
+    return _message(value, walk) if isinstance(value, dict) else value
 
 
 _inputs = list_of(_input)
@@ -96,6 +104,7 @@ _check_scores = partial(sequences.check_inputs, _SCORED)
 _SCORES: Rules = {
     **_POOLING,
     **keep("instruction max_tokens_per_query max_tokens_per_doc top_n return_documents"),
+    **keep("add_special_tokens"),
     **each(_input, _SCORED),
 }
 
