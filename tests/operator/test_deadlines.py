@@ -117,16 +117,21 @@ def test_a_deletion_is_never_held_for_ever():
     assert "PurgeUnverified" in world.reasons
 
 
-def test_the_operator_prunes_only_its_own_purges():
+def test_the_operator_prunes_only_its_own_purges_and_keeps_each_tenants_last():
     world = World(cache={"store": None})
+    for number, blocked in enumerate([True, False, True]):
+        world.edit(tenants={"acme": {"blocked": blocked}})
+        world.describe(resource_version=f"blocking-{number}")
+        world.after(minutes=1).after()
+    _, last = world.purges
     world.purge("theirs", all=True)
     for number in range(12):
         world.describe(
             annotations={"kvseal.io/replace-keys": str(number)}, resource_version=str(number)
         )
         world.after(minutes=1).after()
-    assert len(world.purges) == 11
-    assert "theirs" in world.purges
+    assert len(world.purges) == 12
+    assert {"theirs", last} < world.purges.keys()
 
 
 def test_a_write_that_keeps_failing_does_not_keep_raising_the_generation():

@@ -168,7 +168,7 @@ def test_a_tenant_that_leaves_gets_a_report_of_its_own(chat, follow, tmp_path):
     follow("Tenant off-boarding")
     assert chat.refusal(headers=NEW_KEY) == 403
     report = read(tmp_path, "off-boarding.json")
-    assert report["store"]["entries"] == 0
+    assert (report["erasure"]["gone"], report["store"]["entries"]) == (True, 0)
     assert report["history"]["purges"][-1]["event"] == "PurgeVerified"
     assert report["history"]["purges"][-1]["details"]["tenant"] == report["tenantLabel"]
     assert report["tenantLabel"] == tenant_label(chat.ring(), "acme")

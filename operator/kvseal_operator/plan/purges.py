@@ -11,6 +11,8 @@ from kvseal_operator.plan.purge import Purging
 from kvseal_operator.plan.rollout import may_run
 
 HISTORY = 10
+# Only a CachePurge ties a tenant's name to its label of that time, so the last of each stays.
+TENANTS_KEPT = 200
 
 
 def advance_purges(plan: Plan, ring: Keyring | None) -> None:
@@ -38,7 +40,12 @@ def keep_history(plan: Plan) -> None:
     ended = [purge for purge in plan.observed.purges if purge.status.outcome]
     ended.sort(key=lambda purge: (purge.status.completed_at, purge.metadata.name))
     ours = [purge for purge in ended if purge.metadata.labels.get(names.MANAGED_BY) == "kvseal"]
-    plan.deletions += [purge.dump() for purge in ours[:-HISTORY]]
+    last_of: dict[str, str] = {}
+    for purge in reversed(ours):
+        if purge.spec.tenant:
+            last_of.setdefault(purge.spec.tenant, purge.metadata.name)
+    proofs = list(last_of.values())[:TENANTS_KEPT]
+    plan.deletions += [p.dump() for p in ours[:-HISTORY] if p.metadata.name not in proofs]
     if ended and _is_since_creation(plan, last := ended[-1]):
         plan.report(
             last_purge=LastPurge.model_validate(last.status.dump() | {"name": last.metadata.name})

@@ -43,6 +43,8 @@ class ApiServer:
         kind, name = KINDS[url["plural"]], url["name"]
         if method in ("POST", "PUT") and kind in self.refusals:
             raise ApiError(403, self.refusals[kind])
+        if "%2F" in (name or ""):
+            raise ApiError(403, "what follows the slash is a subresource that is forbidden")
         if method == "POST":
             return self.create(body | {"kind": kind})
         if not name:
