@@ -214,7 +214,14 @@ def unstarted():
 
 @contextlib.contextmanager
 def started(
-    *arguments, identity=None, limits=None, env=None, replica_of=None, under=(), adapters=()
+    *arguments,
+    identity=None,
+    limits=None,
+    env=None,
+    replica_of=None,
+    under=(),
+    adapters=(),
+    schema=None,
 ):
     with unstarted() as rig:
         rig.env |= {"KVSEAL_POD_IP": "127.0.0.1"} | (env or {})
@@ -223,7 +230,7 @@ def started(
             rig.ring, rig.tls = replica_of.ring, replica_of.tls
         rig.command[:1] = [*under, sys.executable, "-c", WITH_LIMITS.format(BRISK | (limits or {}))]
         rig.identity = identity or rig.identity
-        rig.engine = StandIn(rig.folder / "engine.sock", adapters=adapters)
+        rig.engine = StandIn(rig.folder / "engine.sock", adapters=adapters, schema=schema)
         try:
             with running(
                 [*rig.command, *rig.identity, *arguments], rig.log, rig.env

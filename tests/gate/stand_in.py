@@ -38,6 +38,8 @@ class Exchange(BaseHTTPRequestHandler):
             self.reply(200, METRICS)
         elif self.path == "/v1/models" and "X-Request-Id" not in self.headers:  # the gate's own
             self.reply(200, self.server.listing())
+        elif self.path == "/openapi.json":
+            self.reply(200 if self.server.schema else 404, self.server.schema or b"")
         elif self.path == "/kvseal/status":
             self.reply(200 if self.server.status else 404, json.dumps(self.server.status).encode())
         else:
@@ -82,7 +84,8 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, path, model="smol", adapters=()):
+    def __init__(self, path, model="smol", adapters=(), schema=None):
+        self.schema = schema
         self.models = [model, *adapters]
         super().__init__(str(path), Exchange)
         self._connections = weakref.WeakSet()

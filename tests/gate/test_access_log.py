@@ -21,6 +21,7 @@ def test_a_request_has_one_line_with_its_id_label_and_digest(gate):
         "outcome": "relayed",
         "tenantLabel": tenant_label(gate.ring, "acme"),
         "boundaryDigest": gate.digest("acme"),
+        "droppedFields": 0,
         "cachedTokens": None,
         "seconds": line["seconds"],
     }

@@ -24,6 +24,7 @@ from kvseal.gate.identity.jwks import KeysAtUrl, KeysInFile
 from kvseal.gate.identity.key_file import STRENGTH, resists_guessing
 from kvseal.gate.identity.live import LiveIdentity
 from kvseal.gate.identity.tokens import ALGORITHMS, USUAL_ALGORITHMS, Tokens
+from kvseal.gate.screening import fields
 from kvseal.gate.server import serve
 from kvseal.gate.settings import Settings
 
@@ -71,6 +72,24 @@ def shared_arguments(parser: argparse.ArgumentParser, *, identity_required: bool
         default=[],
         metavar="HOST",
         help="a host that the engine may fetch media from (default: inline media only)",
+    )
+    add(
+        "--model-alias",
+        type=text,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="another name by which clients may ask for the model",
+    )
+    add(
+        "--pass-field",
+        type=field_name,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="a field of a newer engine that you vouch for, which the gate would refuse",
     )
     add(
         "--allowed-origin",
@@ -183,6 +202,8 @@ def settings_of(args: argparse.Namespace, engine_socket: Path, *, admin_host: st
         pod_ip=_pod_ip(),
         tls=args.tls,
         media_hosts=frozenset(args.media_host),
+        pass_fields=frozenset(args.pass_field),
+        model_aliases=tuple(dict.fromkeys(args.model_alias)),
         allowed_origins=frozenset(args.allowed_origin),
         max_tenant_requests=args.max_tenant_requests,
         resume_grace=args.resume_grace,
@@ -269,6 +290,12 @@ def host_name(value: str) -> str:
     if not re.fullmatch(r"[a-z0-9.-]+(:[0-9]+)?", value.lower()):
         raise argparse.ArgumentTypeError("must be a host such as cdn.example.com, or HOST:PORT")
     return value.lower()
+
+
+def field_name(value: str) -> str:
+    if not re.fullmatch(fields.NAME, value):
+        raise argparse.ArgumentTypeError("must be a field such as new_knob, or messages.weight")
+    return value
 
 
 def origin(value: str) -> str:

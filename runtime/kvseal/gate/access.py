@@ -21,6 +21,7 @@ class Access:
     route: str = "other"
     tenant_label: str | None = None
     boundary_digest: str | None = None
+    dropped_fields: int = 0
     cached_tokens: int | None = None
     status: int = CLIENT_LEFT
     outcome: str = "aborted"
@@ -43,6 +44,7 @@ class Access:
             "outcome": self.outcome,
             "tenantLabel": self.tenant_label,
             "boundaryDigest": self.boundary_digest,
+            "droppedFields": self.dropped_fields,
             "cachedTokens": self.cached_tokens,
             "seconds": round(time.monotonic() - self.started, 3),
         }

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -45,15 +45,16 @@ class AdapterTenants:
             message = "this model does not exist; GET /v1/models lists those that do"
             raise Refusal(404, "model_not_found", message, param="model")
 
-    def listing(self, tenant: str, base: str, everyones: bytes) -> bytes:
-        """The engine's list of models, as one tenant may see it."""
-        document = json.loads(everyones)
-        document["data"] = [
-            # An adapter's folder is numbered, and so would tell how many others there are.
-            model if model["id"] == base else model | {"root": model["id"]}
-            for model in document["data"]
-            if model["id"] == base or self.allows(tenant, model["id"])
-        ]
+    def listing(self, tenant: str, base: str, aliases: Sequence[str], everyones: bytes) -> bytes:
+        """The engine's list of models as one tenant may see it, with the base model's aliases."""
+        document, own = json.loads(everyones), []
+        for model in document["data"]:
+            if model["id"] == base:
+                own += [model | {"id": name} for name in dict.fromkeys([base, *aliases])]
+            elif model["id"] not in aliases and self.allows(tenant, model["id"]):
+                # An adapter's folder is numbered, and so would tell how many others there are.
+                own.append(model | {"root": model["id"]})
+        document["data"] = own
         return json.dumps(document).encode()
 
 

@@ -16,6 +16,7 @@ from kvseal.gate.refusal import Refusal, unavailable
 # Generous, because a busy engine is not a broken one. A dead one refuses at once.
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
+SCHEMA_TIMEOUT = aiohttp.ClientTimeout(total=60)  # vLLM takes seconds to build it
 STATUS_TIMEOUT = aiohttp.ClientTimeout(total=2)
 # vLLM closes a connection that is idle for 5 seconds. A request that crossed that would fail.
 IDLE_SECONDS = 1
@@ -37,12 +38,19 @@ class _Reply(aiohttp.ClientResponse):
 
 
 class Engine:
-    def __init__(self, socket: Path, model: str, when_healthy: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        socket: Path,
+        model: str,
+        learn: Callable[[bytes | None], None],
+        when_healthy: Callable[[], None],
+    ) -> None:
+        """Each time that it turns healthy, `learn` is given its OpenAPI schema, if it has one."""
         self.may_have_adapters = True
         """False only once the engine has listed the model and nothing else."""
         self.fault: str | None = None
         """Why it has taken itself out of service, if it has."""
-        self._model, self._when_healthy = model, when_healthy
+        self._model, self._learn, self._when_healthy = model, learn, when_healthy
         self._healthy = False
         self._probing: asyncio.Task[None] | None = None
         self._session = aiohttp.ClientSession(
@@ -112,6 +120,7 @@ class Engine:
             log.info("the engine is %s", "healthy" if healthy else "not healthy")
             if healthy:
                 self.may_have_adapters = await self._models() != [self._model]
+                self._learn(await self._get("/openapi.json", SCHEMA_TIMEOUT))
                 self._when_healthy()
         self._healthy = healthy
         metrics.ENGINE_UP.set(healthy)

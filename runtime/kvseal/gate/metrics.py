@@ -11,6 +11,12 @@ REQUESTS = Counter(
     ["route", "status", "outcome"],
     registry=REGISTRY,
 )
+DROPPED_FIELDS = Counter(
+    "kvseal_gate_dropped_fields_total",
+    "Fields that the engine does not know, and hosted tools on offer, that were left out.",
+    ["route"],
+    registry=REGISTRY,
+)
 IN_FLIGHT = Gauge("kvseal_gate_requests_in_flight", "Requests in flight.", registry=REGISTRY)
 CONNECTIONS = Gauge(
     "kvseal_gate_connections", "Open connections of clients and replicas.", registry=REGISTRY

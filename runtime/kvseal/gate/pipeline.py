@@ -11,7 +11,7 @@ from aiohttp import web
 from kvseal.core.binder import Binder
 from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
-from kvseal.gate import body, origins
+from kvseal.gate import body, metrics, origins
 from kvseal.gate.exchange import HEALTH, NO_BODY, Exchange
 from kvseal.gate.handler import Stage
 from kvseal.gate.parts import Gate
@@ -111,6 +111,9 @@ async def screen(gate: Gate, exchange: Exchange) -> None:
     if exchange.route.method == "POST":
         data = await body.read(exchange.request, exchange.reserve)
         exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
+    if dropped := exchange.screened.dropped:
+        exchange.access.dropped_fields = dropped
+        metrics.DROPPED_FIELDS.labels(exchange.route.path).inc(dropped)
 
 
 async def continue_conversation(gate: Gate, exchange: Exchange) -> None:
@@ -164,7 +167,8 @@ async def list_models(gate: Gate, exchange: Exchange) -> Reply | None:
     if exchange.route.path != MODELS or exchange.reply.status != 200:
         return None
     everyones = await whole(exchange.reply)
-    own = gate.adapters().listing(exchange.tenant, gate.pod.provenance.model, everyones)
+    model, aliases = gate.pod.provenance.model, gate.settings.model_aliases
+    own = gate.adapters().listing(exchange.tenant, model, aliases, everyones)
     return await in_pieces(exchange.request, "application/json", exchange.access, own)
 
 

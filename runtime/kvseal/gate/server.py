@@ -57,9 +57,7 @@ async def serve(
     replica_tls = ReplicaTls(pod.ring, settings.pod_ip)
 
     async with contextlib.AsyncExitStack() as stack:
-        engine = Engine(settings.engine_socket, pod.provenance.model, when_healthy)
-        stack.push_async_callback(engine.close)
-        gate = _assemble(settings, pod, authenticator, engine, replica_tls, stack)
+        gate = _assemble(settings, pod, authenticator, when_healthy, replica_tls, stack)
         # The admin port has a pool apart, so that no flood of clients can fail a probe.
         clients, admins = gate.connections, Pool(limits.ADMIN_CONNECTIONS)
         admin = Admin(gate, admins, settings.admin_host, settings.admin_token)
@@ -79,7 +77,7 @@ async def serve(
         # A full collection holds up every stream, and most of what it would walk was imported.
         gc.freeze()
         steps: list[Callable[[], Awaitable[None]]] = [
-            engine.probe,
+            gate.engine.probe,
             _file_watch(authenticator, gate),
             gate.sweep,
             functools.partial(_follow_caps, gate),
@@ -105,11 +103,15 @@ def _assemble(
     settings: Settings,
     pod: Pod,
     authenticator: Authenticator,
-    engine: Engine,
+    when_healthy: Callable[[], None],
     replica_tls: ReplicaTls,
     stack: contextlib.AsyncExitStack,
 ) -> Gate:
-    workers = Workers(settings.engine, settings.media_hosts)
+    model = pod.provenance.model
+    aliases = dict.fromkeys(settings.model_aliases, model)
+    workers = Workers(settings.engine, settings.media_hosts, settings.pass_fields, aliases)
+    engine = Engine(settings.engine_socket, model, workers.learn, when_healthy)
+    stack.push_async_callback(engine.close)
     replicas = Replicas(settings.pod_ip, settings.replica_port, replica_tls)
     for part in (workers, replicas):
         stack.push_async_callback(part.close)

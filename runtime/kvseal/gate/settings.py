@@ -20,6 +20,8 @@ class Settings:
     tls: Path | None = None
     adapter_tenants: Path | None = None
     media_hosts: frozenset[str] = frozenset()
+    pass_fields: frozenset[str] = frozenset()
+    model_aliases: tuple[str, ...] = ()
     allowed_origins: frozenset[str] = frozenset()
     max_tenant_requests: int = limits.TENANT_REQUESTS
     """For each tenant that the policy gives no cap."""
