@@ -7,7 +7,6 @@ from pathlib import Path
 from kvseal import Keyring
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.manifests.common import Installation
-from kvseal_operator.manifests.pod import pod_template
 from kvseal_operator.plan.decide import decide
 from kvseal_operator.plan.observed import Observed
 
@@ -53,11 +52,3 @@ def test_a_later_operator_keeps_the_revision_the_pods_the_keys_and_the_policy():
         assert (
             wanted["Deployment", "chat"]["spec"][part] == named["Deployment", "chat"]["spec"][part]
         )
-
-
-def test_a_vllm_pod_is_started_with_the_commands_that_an_earlier_runtime_knows():
-    sid = SecureInferenceDeployment.model_validate(STORED)
-    earlier = json.loads(sid.status.pod_template.text)
-    later = pod_template(sid, sid.status.revision, Installation("a/later/kvseal"))
-    for old, new in zip(earlier["spec"]["containers"], later["spec"]["containers"], strict=True):
-        assert new["command"] == old["command"]

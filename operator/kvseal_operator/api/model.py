@@ -68,7 +68,7 @@ class ModelSpec(Model):
 
     @property
     def sources(self) -> list[Source]:
-        return [Source.parse(part.uri) for part in (self, *self.adapters)]
+        return [Source.parse(uri) for uri in (self.uri, *(one.uri for one in self.adapters))]
 
     @property
     def is_downloaded(self) -> bool:
