@@ -136,6 +136,19 @@ def test_pods_that_start_together_download_once(hub, out, kept, monkeypatch):
     assert (sorted(hub.downloads), list(out.iterdir())) == (sorted(FILES), [kept])
 
 
+def test_a_pod_that_waited_for_the_lock_keeps_the_next_one_out(out, monkeypatch):
+    lock, flock, waits = out / "draft.lock", fcntl.flock, []
+
+    def until_its_holder_ends(file, how):
+        if not waits:
+            waits.append(lock.unlink())
+        flock(file, how)
+
+    monkeypatch.setattr(fcntl, "flock", until_its_holder_ends)
+    with caching._locked(out / "draft"), lock.open("a") as next_pod, pytest.raises(BlockingIOError):
+        flock(next_pod, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def test_a_folder_that_lost_a_file_in_mid_download_is_never_measured(hub, out):
     hub.stalls = SHARDS[1]
     with ThreadPoolExecutor() as pool:

@@ -73,6 +73,14 @@ def test_a_reply_past_a_limit_is_refused_without_waiting_for_its_end(reply):
         parsing(reply)()
 
 
+@pytest.mark.parametrize(
+    "reply", [b"$-2\r\n", b"*-2\r\n", b"%1\r\n", b":\r\n", b":1_0\r\n", b"+OK\n", b"$1\r\nab\r\n"]
+)
+def test_what_is_not_resp2_is_refused(reply):
+    with pytest.raises(ProtocolError):
+        parsing(reply)()
+
+
 @pytest.mark.parametrize("count", [2, LONG_ARRAY])
 def test_strings_that_arrive_whole_count_against_the_limit_too(monkeypatch, count):
     monkeypatch.setattr("kvseal.store.redis.replies.MAX_REPLY_BYTES", 500 * count)
