@@ -1,5 +1,6 @@
 """The operator as the chart runs it: its rights, its replicas and upgrades."""
 
+import contextlib
 import json
 import os
 from dataclasses import replace
@@ -16,10 +17,11 @@ from devcluster.node.images import pull, push
 from devcluster.setup.cache import CHECKOUT
 from kvseal_operator.cluster.api import path
 from kvseal_operator.plan.observed import name_of
-from tests.operator.space import OPERATORS, until
+from tests.operator.space import OPERATORS, Space, until
 
 ACCOUNT = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kvseal-operator"
 OPENSHIFT = "--api-versions=security.openshift.io/v1"
+ASSIGNED_ID = 1000680000
 PEM = "-----BEGIN CERTIFICATE-----"
 
 
@@ -188,6 +190,70 @@ def test_an_upgrade_restarts_no_pod_and_restart_brings_the_new_runtime_and_site(
     space.ask()
     space.purge(all=True)
     assert space.ended_purge(all=True)["entriesDeleted"] == 1
+
+
+@pytest.mark.wide
+def test_the_chart_the_pods_and_the_jobs_run_under_an_id_that_the_cluster_assigns(cluster, system):
+    policies = assigning(ASSIGNED_ID, {"key": "assigns-ids", "operator": "Exists"})
+    cluster.apply(*policies)
+    try:
+        cluster.kubectl("label", "namespace", OPERATOR_NAMESPACE, "assigns-ids=on")
+        with contextlib.closing(Space(cluster, labels={"assigns-ids": "on"})) as space:
+            space.apply(rollout={"drainTimeout": "1s"})
+            until(lambda: any("names an id" in one["message"] for one in space.list("Event")))
+            system.install_operator(images.KVSEAL, "--set=assignedUserIds=true")
+            space.plugin("restart", "chat")
+            space.ready()
+            space.ask()
+            space.purge(all=True)
+            assert space.ended_purge(all=True)["outcome"] == "Verified"
+            operators = space.api.list("Pod", OPERATOR_NAMESPACE, labelSelector=OPERATORS)
+            live = [
+                p for p in (*space.pods(), *operators) if "deletionTimestamp" not in p["metadata"]
+            ]
+            assert {pod["spec"]["securityContext"]["runAsUser"] for pod in live} == {ASSIGNED_ID}
+    finally:
+        cluster.kubectl("label", "namespace", OPERATOR_NAMESPACE, "assigns-ids-")
+
+
+def assigning(user, namespaces):
+    """Policies that do as OpenShift does: give a pod its user, and refuse a pod that names one."""
+    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    match = {
+        "namespaceSelector": {"matchExpressions": [namespaces]},
+        "resourceRules": [pods | {"operations": ["CREATE"]}],
+    }
+    context = "object.spec.securityContext"
+    patch = f"[JSONPatch{{op: 'add', path: '/spec/securityContext/runAsUser', value: {user}}}]"
+    specs = {
+        ("v1beta1", "Mutating"): {
+            "matchConditions": [{"name": "unnamed", "expression": f"!has({context}.runAsUser)"}],
+            "reinvocationPolicy": "Never",
+            "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": patch}}],
+        },
+        ("v1", "Validating"): {
+            "validations": [
+                {
+                    "expression": f"{context}.runAsUser == {user} && !has({context}.fsGroup)",
+                    "message": "the pod names an id",
+                }
+            ]
+        },
+    }
+    made = []
+    for (version, kind), spec in specs.items():
+        named = {
+            "apiVersion": f"admissionregistration.k8s.io/{version}",
+            "metadata": {"name": "ids"},
+        }
+        binding = {"policyName": "ids"} | (
+            {"validationActions": ["Deny"]} if version == "v1" else {}
+        )
+        made += [
+            named | {"kind": f"{kind}AdmissionPolicy", "spec": spec | {"matchConstraints": match}},
+            named | {"kind": f"{kind}AdmissionPolicyBinding", "spec": binding},
+        ]
+    return made
 
 
 def test_helm_test_passes_and_leaves_no_resource_or_right_behind(cluster):

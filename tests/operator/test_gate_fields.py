@@ -1,11 +1,15 @@
 """How the settings for tenants and clients reach the gate: live, or as its flags."""
 
 import argparse
+import http.server
 import json
+import socket
+import threading
 
 from kvseal.cli import gate
 from kvseal.core.policy import Policy
 from kvseal_operator.api.resources import SecureInferenceDeployment
+from kvseal_operator.cluster import gates
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.mounted import identity_flags
 from kvseal_operator.plan.preview import children, effect
@@ -39,6 +43,21 @@ def test_the_gate_listens_on_both_families_and_takes_origins_as_people_copy_them
     assert args.allowed_origin == ["https://app.example.com", "http://[::1]:3000"]
 
 
+def test_the_operator_asks_a_gate_at_an_ipv6_address(monkeypatch):
+    class Status(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.headers["Host"].encode())
+
+    monkeypatch.setattr(http.server.HTTPServer, "address_family", socket.AF_INET6)
+    with http.server.HTTPServer(("::1", 0), Status) as server:
+        monkeypatch.setattr(gates, "ADMIN_PORT", port := server.server_port)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        pod = {"metadata": {}, "status": {"podIP": "::1"}}
+        assert gates._directly(pod, "status") == f"[::1]:{port}".encode()
+
+
 def test_a_new_flag_restarts_pods_in_the_same_revision():
     changed = effect(resource(), resource(gate={"allowedOrigins": ["*"]}), Installation("kvseal"))
     assert (changed.restarts_pods, changed.new_revision) == (True, False)
@@ -54,6 +73,16 @@ def test_the_audiences_claim_reaches_the_gate_live_and_only_when_it_is_set():
     flags = gate._identity_flags(identity_flags(cognito.spec.identity).encode())
     assert flags.audience_claim == "client_id"
     assert not effect(usual, cognito, Installation("kvseal")).restarts_pods
+
+
+def test_aliases_reach_the_gate_and_need_no_new_measurement(simulated):
+    aliases = ["gpt-4o", "/models/chat"]
+    assert gate_args(model={"aliases": aliases}).model_alias == aliases
+    revision, jobs = simulated.deploy()["revision"], list(simulated.node.jobs_run)
+    simulated.edit(model={"aliases": aliases})
+    assert simulated.ready()["revision"] == revision
+    assert simulated.node.jobs_run.count("model") == jobs.count("model")
+    assert "--model-alias=gpt-4o" in simulated.pods()[0]["spec"]["containers"][1]["command"]
 
 
 def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):

@@ -42,6 +42,7 @@ CANNOT_START = [
     (sglang("--log-level", "DEBUG"), "logs prompts"),
     (vllm("--enforce-eager", "--dtype auto"), "args[1]: --dtype shares its string"),
     (vllm("--dtype=auto --enforce-eager"), "args[0]: --dtype shares its string"),
+    (vllm("--seed=1", "\N{EM DASH}dtype=half"), "args[1]: starts with a typeset dash"),
     (vllm("serve", "a/b"), "args[0]: must be a flag"),
     (vllm("-tp", "8", resources=gpus(1)), "gpu is 1, but the parallelism in spec.engine.args take"),
     (vllm("--tensor-parallel-size=2", "-dp=2", resources=gpus("2")), "takes 4 GPUs"),
@@ -120,6 +121,12 @@ def test_a_habit_from_a_deployment_is_named_with_its_remedy(engine, said):
 def test_a_flag_that_changes_nothing_here_is_pointed_to_its_field():
     assert "spec.model.uri" in warnings(engine=vllm("--revision", "v2"))
     assert "spec.gate.allowedOrigins" in warnings(engine=vllm('--allowed_origins=["*"]'))
+
+
+def test_an_alias_may_not_be_a_name_that_is_taken():
+    adapter = {"name": "legal", "uri": "hf://a/b", "tenants": ["*"]}
+    said = problems(model={"aliases": ["chat", "free", "legal"], "adapters": [adapter]})
+    assert [line.partition(":")[0][-3:] for line in said.splitlines()] == ["[0]", "[2]"]
 
 
 def test_a_device_or_a_capability_that_may_not_reach_the_engine_gets_a_warning():

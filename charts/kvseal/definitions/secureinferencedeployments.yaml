@@ -91,6 +91,17 @@ spec:
                       rule: self.matches(r'^([A-Za-z0-9][A-Za-z0-9_.:/+-]*)$')
                     description: The name that clients ask for. By default, the repository or the last
                       folder of the uri.
+                  aliases:
+                    description: More names that clients may ask for. A change restarts the pods, in the
+                      same revision.
+                    items:
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters, digits and _.:/+@-
+                        rule: self.matches(r'^([A-Za-z0-9_.:/+@-]+)$')
+                    maxItems: 32
+                    type: array
                   weightsSha256:
                     maxLength: 128
                     type: string

@@ -10,10 +10,15 @@ from kvseal_operator.api.schema import UNIQUE_NAMES, Model, ObjectName, Sha256, 
 
 EVERYONE = "*"
 Uri = Annotated[str, Field(max_length=512), matching(URI, f"must be {URI_FORMS}")]
+SERVED_NAME = "[A-Za-z0-9][A-Za-z0-9_.:/+-]*"
 ServedName = Annotated[
+    str, Field(max_length=253), matching(SERVED_NAME, "must be letters, digits and _.:/+-")
+]
+# A stock engine's name for a model on a volume is its path.
+Alias = Annotated[
     str,
     Field(max_length=253),
-    matching("[A-Za-z0-9][A-Za-z0-9_.:/+-]*", "must be letters, digits and _.:/+-"),
+    matching("[A-Za-z0-9_.:/+@-]+", "must be letters, digits and _.:/+@-"),
 ]
 
 
@@ -36,6 +41,8 @@ class ModelSpec(Model):
     """`hf://OWNER/REPO[@REVISION]`, `pvc://CLAIM[/PATH]` or `s3://BUCKET[/PATH]`."""
     name: ServedName | None = None
     """The name that clients ask for. By default, the repository or the last folder of the uri."""
+    aliases: list[Alias] = Field(default_factory=list, max_length=32)
+    """More names that clients may ask for. A change restarts the pods, in the same revision."""
     weights_sha256: Sha256 | None = None
     """If set, weights that measure otherwise stall the rollout."""
     tokenizer_sha256: Sha256 | None = None
@@ -51,7 +58,7 @@ class ModelSpec(Model):
 
     def measured(self) -> Object:
         """The settings that a measurement depends on."""
-        ignored = {"adapters": {"__all__": {"tenants"}}}
+        ignored: Object = {"aliases": True, "adapters": {"__all__": {"tenants"}}}
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=ignored)
 
     def missing_tenants(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kvseal.engines.arguments import is_flag
 from kvseal_operator.api.engine import ClaimUse, Engine
+from kvseal_operator.api.model import ModelSpec
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.spelling import suggestion
 
@@ -23,6 +24,7 @@ IDLE_FLAGS = {
 }
 # A flag and a space, or a flag's plain value and then another flag.
 _SEVERAL_WORDS = re.compile(r"\s*(--?[A-Za-z][\w.-]*)(\s|=[^\s{\"']*\s+--[a-z])")
+_TYPESET_FLAG = re.compile(r"[\N{EN DASH}\N{EM DASH}]+-?[a-z][\w.-]*(=.*)?")
 
 
 def refusals(spec: Spec) -> list[str]:
@@ -35,6 +37,7 @@ def refusals(spec: Spec) -> list[str]:
         *_malformed_args(engine.args),
         *_too_few_gpus(engine),
         *_undefined_names(spec),
+        *_taken_aliases(spec.model),
     ]
 
 
@@ -92,6 +95,8 @@ def _malformed_args(args: list[str]) -> Iterator[str]:
                 f"spec.engine.args[{index}]: {several[1]} shares its string with other words, "
                 "which no shell splits here; give each word its own entry"
             )
+        elif _TYPESET_FLAG.fullmatch(arg):
+            yield f"spec.engine.args[{index}]: starts with a typeset dash; type -- in its place"
         elif index == 0 and not is_flag(arg):
             yield (
                 "spec.engine.args[0]: must be a flag; kvseal gives the command, and takes the "
@@ -111,6 +116,13 @@ def _too_few_gpus(engine: Engine) -> Iterator[str]:
                 f"spec.engine.resources.limits: {name} is {count}, but the parallelism in "
                 f"spec.engine.args takes {needed} GPUs; make them agree"
             )
+
+
+def _taken_aliases(model: ModelSpec) -> Iterator[str]:
+    taken = {model.served_name, *(adapter.name for adapter in model.adapters)}
+    for index, alias in enumerate(model.aliases):
+        if alias in taken:
+            yield f"spec.model.aliases[{index}]: {alias} already names the model or an adapter"
 
 
 def _claims(engine: Engine) -> list[ClaimUse]:

@@ -5,7 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from kvseal.core.errors import KvsealError
-from kvseal_operator.kubectl import cache, offline, purge, report, requests, status, tenants
+from kvseal_operator.kubectl import (
+    cache,
+    importing,
+    offline,
+    purge,
+    report,
+    requests,
+    status,
+    tenants,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="kubectl kvseal", description="Day-to-day work with kvseal."
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (status, requests, purge, cache, tenants, report, offline):
+    for module in (status, requests, purge, cache, tenants, report, importing, offline):
         module.add_commands(commands)
     args = parser.parse_args(argv)
     try:

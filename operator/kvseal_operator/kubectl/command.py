@@ -123,10 +123,12 @@ def show(args: argparse.Namespace, data: Callable[[], object], text: str) -> Non
     print(json.dumps(data(), indent=2) if args.output == "json" else text)
 
 
+def printable(text: str) -> str:
+    """Without a terminal's control codes, which a tenant's name or a pod's message could hold."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
-    # A tenant's name or a pod's last words could hold a terminal's control codes.
-    cells = [
-        ["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in rows
-    ]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def _read(name: str) -> bytes:
+def read_bytes(name: str) -> bytes:
     try:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -46,8 +46,12 @@ def _read(name: str) -> bytes:
 
 
 def read_text(name: str) -> str:
+    return text_in(name, read_bytes(name))
+
+
+def text_in(name: str, data: bytes) -> str:
     try:
-        return _read(name).decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ConfigError(f"{name}: is in another encoding; {SAVE}") from None
 
@@ -60,7 +64,10 @@ def expand(name: str) -> list[str]:
 
 
 def read_objects(name: str) -> list[Object]:
-    data = _read(name)
+    return objects_in(name, read_bytes(name))
+
+
+def objects_in(name: str, data: bytes) -> list[Object]:
     try:
         try:
             # JSON may be indented with tabs, which YAML forbids.

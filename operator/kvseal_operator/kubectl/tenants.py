@@ -9,7 +9,15 @@ from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
 from kvseal.core.keyring import Keyring
 from kvseal_operator.api.resources import SecureInferenceDeployment
-from kvseal_operator.kubectl.command import Commands, Target, cluster_flags, command, show, table
+from kvseal_operator.kubectl.command import (
+    Commands,
+    Target,
+    cluster_flags,
+    command,
+    printable,
+    show,
+    table,
+)
 from kvseal_operator.kubectl.files import read_text
 from kvseal_operator.manifests.mounted import KEYRING_FILE, keys_name
 from kvseal_operator.plan.tenants import known_tenants, named_tenants, why_unknown
@@ -27,7 +35,7 @@ def doubt_about(sid: SecureInferenceDeployment, tenant: str) -> str | None:
     """Why the name may be misspelt, in words that are safe for a terminal."""
     if tenant in known_tenants(sid.status):
         return None
-    return table([[why_unknown(sid, sid.status, tenant)]])
+    return printable(why_unknown(sid, sid.status, tenant))
 
 
 def warn_if_unknown(sid: SecureInferenceDeployment, tenant: str) -> None:

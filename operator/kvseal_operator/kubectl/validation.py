@@ -81,11 +81,19 @@ def _schema(kind: str) -> Object:
     return next(schema_of(crd) for crd in crds() if crd["spec"]["names"]["kind"] == kind)
 
 
-def why_not_taken(name: str, section: Object) -> str:
-    """The refusal of a field that a section of the CRD does not take."""
+def why_not_taken(path: str, name: str) -> str | None:
+    """Why a section of a SecureInferenceDeployment's spec does not take a field, or None."""
+    section = _schema("SecureInferenceDeployment")
+    for step in ("spec", *path.split(".")):
+        section = section["properties"][step]
+        section = section.get("items", section)
+    return _why_not_in(section, name)
+
+
+def _why_not_in(section: Object, name: str) -> str | None:
     refusals = {known: refusal_of(field) for known, field in section.get("properties", {}).items()}
     taken = [known for known, refusal in refusals.items() if not refusal]
-    return refusals.get(name) or f"unknown field{suggestion(name, taken)}"
+    return refusals.get(name, f"unknown field{suggestion(name, taken)}")
 
 
 def _explain(problem: ErrorDetails, schema: Object) -> str:
@@ -95,7 +103,7 @@ def _explain(problem: ErrorDetails, schema: Object) -> str:
             return f"{field_path(problem['loc'][:depth])}: must be {form}"
         fields = schema.get("properties", {})
         if problem["type"] == "extra_forbidden" and depth == len(problem["loc"]) - 1:
-            return f"{field_path(problem['loc'])}: {why_not_taken(str(step), schema)}"
+            return f"{field_path(problem['loc'])}: {_why_not_in(schema, str(step))}"
         schema = fields.get(step) or schema.get("items") or schema.get("additionalProperties", {})
     advice = (
         "; put it in quotes"

@@ -44,7 +44,7 @@ def template_digest(spec: Spec, revision: Revision) -> str:
     return names.digest(
         revision.id,
         [part.chosen() for part in (spec.engine, spec.gate, spec.pod_template)],
-        [spec.model.credentials_secret_name, spec.model.cache_claim_name],
+        [spec.model.credentials_secret_name, spec.model.cache_claim_name, *spec.model.aliases],
         [spec.region, spec.rollout.drain_timeout],
     )
 
