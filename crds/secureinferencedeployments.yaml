@@ -1155,6 +1155,17 @@ spec:
                         rule: self.matches(r'^(\*|[A-Za-z][A-Za-z0-9+.-]*://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?/?)$')
                     maxItems: 64
                     type: array
+                  passFields:
+                    description: Fields of a newer engine to pass on unread. One that would undo a promise
+                      stays refused.
+                    items:
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a field such as new_knob, or messages.weight
+                        rule: self.matches(r'^([A-Za-z_][A-Za-z0-9_-]*(\.[A-Za-z_][A-Za-z0-9_-]*)*)$')
+                    maxItems: 64
+                    type: array
                   maxTenantRequests:
                     maximum: 2147483647
                     minimum: 1

@@ -8,6 +8,8 @@ import threading
 
 from kvseal.cli import gate
 from kvseal.core.policy import Policy
+from kvseal.gate.screening import fields
+from kvseal_operator.api.crds import crds, schema_of
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.cluster import gates
 from kvseal_operator.manifests.common import Installation
@@ -56,6 +58,16 @@ def test_the_operator_asks_a_gate_at_an_ipv6_address(monkeypatch):
         threading.Thread(target=server.handle_request, daemon=True).start()
         pod = {"metadata": {}, "status": {"podIP": "::1"}}
         assert gates._directly(pod, "status") == f"[::1]:{port}".encode()
+
+
+def test_the_fields_to_pass_reach_the_gate():
+    names = ["new_knob", "messages.weight"]
+    assert gate_args(gate={"passFields": names}).pass_field == names
+
+
+def test_the_api_server_judges_a_fields_name_as_the_gate_does():
+    section = schema_of(crds()[0])["properties"]["spec"]["properties"]["gate"]["properties"]
+    assert fields.NAME in section["passFields"]["items"]["x-kubernetes-validations"][0]["rule"]
 
 
 def test_a_new_flag_restarts_pods_in_the_same_revision():

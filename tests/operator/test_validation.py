@@ -56,6 +56,7 @@ GOOD = [
     manifest(engine={"args": ["--warmups"], "env": [{"name": "EXA_API_KEY"}]}),
     manifest(gate={"allowedOrigins": ["*", "https://App.example.com/", "http://[::1]:3000"]}),
     manifest(gate={"maxTenantRequests": 64}, tenants={"acme": {"maxRequests": 1}}),
+    manifest(gate={"passFields": ["messages.weight"]}, model={"aliases": ["/models/a", "gpt-4o"]}),
     manifest(tenants={"Any name: at all": {"scope": "Session"}}),
     manifest(podTemplate=volume(emptyDir={})),
     purge(all=True),
@@ -112,6 +113,8 @@ BAD = [
     (manifest(gate={"allowedOrigins": ["app.example.com"]}), "allowedOrigins[0]", "like https://"),
     (manifest(gate={"allowedOrigins": ["https://a.b/chat"]}), "allowedOrigins[0]", "with no path"),
     (manifest(gate={"maxTenantRequests": 0}), "maxTenantRequests", "greater than or equal to 1"),
+    (manifest(gate={"passFields": ["a b"]}), "passFields[0]", "such as new_knob"),
+    (manifest(model={"aliases": ["a b"]}), "aliases[0]", "must be letters"),
     (manifest(region="eu west"), "spec.region", "a label can have"),
     (
         manifest(podTemplate={"spec": {"hostNetwork": True}}),

@@ -52,6 +52,14 @@ Origin = Annotated[
         "must be like https://app.example.com, with no path, or *",
     ),
 ]
+FieldName = Annotated[
+    str,
+    Field(max_length=128),
+    matching(
+        r"[A-Za-z_][A-Za-z0-9_-]*(\.[A-Za-z_][A-Za-z0-9_-]*)*",
+        "must be a field such as new_knob, or messages.weight",
+    ),
+]
 Positive = Annotated[int, Field(strict=True, ge=1, le=2**31 - 1)]
 
 
@@ -113,6 +121,8 @@ class Gate(Model):
     """The gate's requests and limits."""
     allowed_origins: list[Origin] = Field(default_factory=list, max_length=64)
     """The sites whose pages may call the gate from a browser; `["*"]` is any."""
+    pass_fields: list[FieldName] = Field(default_factory=list, max_length=64)
+    """Fields of a newer engine to pass on unread. One that would undo a promise stays refused."""
     max_tenant_requests: Positive | None = None
     """A tenant's requests in flight on each replica (2048). More get 429. No pod restarts."""
 

@@ -173,6 +173,7 @@ def _gate(
         *(["--tls", "/kvseal/tls"] if gate.tls_secret_name else []),
         *(f"--media-host={host}" for host in gate.media_hosts),
         *(f"--allowed-origin={origin}" for origin in gate.allowed_origins),
+        *(f"--pass-field={name}" for name in gate.pass_fields),
         *(f"--model-alias={alias}" for alias in sid.spec.model.aliases),
     ]
     if revision.adapters:
