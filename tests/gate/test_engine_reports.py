@@ -84,7 +84,7 @@ def test_a_request_that_is_still_being_read_is_not_final():
 
 @pytest.mark.parametrize("asked", [True, False])
 def test_the_engines_records_are_let_go_once_read_or_if_no_gate_asks(monkeypatch, asked):
-    monkeypatch.setattr(usage, "KEEP_SECONDS", 3600 if asked else 0)
+    monkeypatch.setattr(usage, "RECORD_SECONDS", 3600 if asked else 0)
 
     async def scenario():
         app = metering(answer := Answer(None))
@@ -94,6 +94,25 @@ def test_the_engines_records_are_let_go_once_read_or_if_no_gate_asks(monkeypatch
         assert record()
         await (read(app, b"id=a") if asked else asyncio.sleep(0.001))
         assert not record()
+
+    asyncio.run(scenario())
+
+
+def test_the_newest_counts_are_kept_for_a_gate_whose_client_reads_slowly(monkeypatch):
+    monkeypatch.setattr(usage, "RECORD_SECONDS", 0)
+    monkeypatch.setattr(usage, "MAX_UNREAD", 2)
+
+    async def engine(*_):
+        current_meter().sequences.append(Answer(Tokens(30, 16, 2, 8.0)))
+
+    async def scenario():
+        app = Metering(engine)
+        for id_ in (b"a", b"b", b"c"):
+            await post(app, id_)
+            await asyncio.sleep(0.001)
+        found = await read(app, b"id=a&id=b&id=c")
+        assert {id_: one["prompt_tokens"] for id_, one in found.items()} == {"b": 30, "c": 30}
+        assert await read(app, b"id=b") == {}
 
     asyncio.run(scenario())
 

@@ -5,6 +5,7 @@ A reply cannot be relied on for this: one that is cut off has no usage, and each
 
 import asyncio
 import json
+from collections import OrderedDict
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -14,8 +15,12 @@ from urllib.parse import parse_qs
 from kvseal.engines.api.admission import App, Message, Receive, Send, answer
 
 PATH = "/kvseal/usage"
-# How long after its end a request is forgotten, if the gate has not asked.
-KEEP_SECONDS = 60
+# The gate asks once its client has the whole reply, which can be minutes after the engine is done.
+# The engine's records hold the prompt, so from this long after its end only the counts are kept.
+RECORD_SECONDS = 30
+MAX_UNREAD = 50_000
+
+Reading = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Meter:
         begun = self.returned or bool(self.sequences)
         return begun and not any(one.is_running() for one in self.sequences)
 
-    def reading(self) -> dict[str, object]:
+    def reading(self) -> Reading:
         counts = [tokens for one in self.sequences if (tokens := one.tokens())]
         firsts = [one.first_token_at for one in counts if one.first_token_at]
         return {
@@ -80,6 +85,7 @@ class Metering:
     def __init__(self, app: App) -> None:
         self._app = app
         self._meters: dict[str, Meter] = {}
+        self._unread: OrderedDict[str, Reading] = OrderedDict()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -96,18 +102,23 @@ class Metering:
         finally:
             _current.reset(token)
             meter.returned = True
-            asyncio.get_running_loop().call_later(KEEP_SECONDS, self._forget, id_, meter)
+            asyncio.get_running_loop().call_later(RECORD_SECONDS, self._keep_counts, id_, meter)
 
-    def _read(self, asked: list[str]) -> dict[str, object]:
+    def _read(self, asked: list[str]) -> dict[str, Reading]:
         """An id that is not known is left out, and one whose counts are final is forgotten."""
-        meters = {id_: self._meters[id_] for id_ in asked if id_ in self._meters}
-        readings: dict[str, object] = {id_: meter.reading() for id_, meter in meters.items()}
-        for id_, meter in meters.items():
-            if meter.is_final:
-                self._forget(id_, meter)
+        readings = {}
+        for id_ in asked:
+            if meter := self._meters.get(id_):
+                readings[id_] = meter.reading()
+                if meter.is_final:
+                    self._meters.pop(id_).sequences.clear()
+            elif id_ in self._unread:
+                readings[id_] = self._unread.pop(id_)
         return readings
 
-    def _forget(self, id_: str, meter: Meter) -> None:
-        meter.sequences.clear()  # the engine's records hold the prompt
+    def _keep_counts(self, id_: str, meter: Meter) -> None:
         if self._meters.get(id_) is meter:
-            del self._meters[id_]
+            self._unread[id_] = self._meters.pop(id_).reading() | {"final": True}
+            if len(self._unread) > MAX_UNREAD:
+                self._unread.popitem(last=False)
+        meter.sequences.clear()

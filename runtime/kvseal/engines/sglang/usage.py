@@ -47,8 +47,9 @@ def init_metered(
     copies = getattr(obj, "kvseal_copies", None)
     if (answer := next(copies) if copies else 1) == 0:
         return
-    for rid in [obj.rid] if obj.is_single else obj.rid:
+    is_batch = isinstance(obj.rid, list)
+    for rid in obj.rid if is_batch else [obj.rid]:
         state = manager.rid_to_state[rid]
-        if not obj.is_single:
+        if is_batch:
             state.obj.kvseal_copies = itertools.count()
         meter.sequences.append(_Sequence(manager, rid, state, has_prompt=answer == 1))
