@@ -94,7 +94,7 @@ def test_aliases_reach_the_gate_and_need_no_new_measurement(simulated):
     simulated.edit(model={"aliases": aliases})
     assert simulated.ready()["revision"] == revision
     assert simulated.node.jobs_run.count("model") == jobs.count("model")
-    assert "--model-alias=gpt-4o" in simulated.pods()[0]["spec"]["containers"][1]["command"]
+    simulated.until(lambda: ["--model-alias=gpt-4o" in str(p) for p in simulated.pods()] == [True])
 
 
 def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):
