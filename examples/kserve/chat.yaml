@@ -1,4 +1,4 @@
-# The gate and the plugin in a KServe predictor, with no kvseal operator.
+# The gate and kvseal's launcher in a KServe predictor, with no kvseal operator.
 # docs/standalone.md makes the two Secrets, and says what is now yours to do.
 apiVersion: v1
 kind: ConfigMap

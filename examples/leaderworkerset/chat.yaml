@@ -1,4 +1,4 @@
-# The gate and the plugin in a LeaderWorkerSet, with no kvseal operator.
+# The gate and kvseal's launcher in a LeaderWorkerSet, with no kvseal operator.
 # docs/standalone.md makes the two Secrets, and says what is now yours to do.
 apiVersion: v1
 kind: ConfigMap
@@ -22,7 +22,7 @@ metadata:
 spec:
   replicas: 1
   leaderWorkerTemplate:
-    # The plugin refuses an engine that spans pods, since it verifies and scrubs only its own.
+    # kvseal's launcher refuses an engine that spans pods, since it verifies and scrubs only its own.
     # Tensor parallelism over one pod's GPUs is allowed.
     size: 1
     workerTemplate:

@@ -208,6 +208,12 @@ def test_a_model_on_a_claim_keeps_the_name_that_clients_ask_for(run):
     assert (imported.code, "podTemplate" in imported.spec) == (0, False)
 
 
+def test_a_file_beside_the_model_stays_where_its_flag_says(run):
+    spec = run(file=mounting("/mnt", CLAIM, "/mnt/llama", "--chat-template=/mnt/chat.jinja")).spec
+    assert spec["engine"]["volumeMounts"] == [{"name": "v", "mountPath": "/mnt", "readOnly": True}]
+    assert spec["podTemplate"]["spec"]["volumes"] == [CLAIM]
+
+
 def test_roots_cache_is_left_out_with_what_points_to_it(run):
     env = [{"name": "VLLM_CACHE_ROOT", "value": "/root/.cache/vllm"}]
     imported = run(file=mounting("/root/.cache", {"emptyDir": {}}, "a/b", env=env))

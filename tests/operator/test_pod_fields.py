@@ -53,6 +53,24 @@ def test_what_a_gpu_pod_asks_for_reaches_the_engine_and_no_other_container():
         assert "claims" not in other["resources"]
 
 
+@pytest.mark.parametrize(
+    ("claim", "read_only", "volumes"),
+    [("models", True, 1), ("models", False, 2), ("other", True, 2)],
+)
+def test_the_models_claim_is_one_volume_though_the_engine_reads_it_twice(claim, read_only, volumes):
+    mine = {"name": "mine", "persistentVolumeClaim": {"claimName": claim}}
+    mount = {"name": "mine", "mountPath": "/mnt", "readOnly": read_only}
+    pod, _ = pods(engine={"volumeMounts": [mount]}, podTemplate={"spec": {"volumes": [mine]}})
+    claims = {
+        v["name"]: v["persistentVolumeClaim"]
+        for v in pod["volumes"]
+        if "persistentVolumeClaim" in v
+    }
+    mounted = pod["containers"][0]["volumeMounts"][-1]
+    assert (len(claims), mounted["mountPath"], mounted["readOnly"]) == (volumes, "/mnt", read_only)
+    assert claims[mounted["name"]]["claimName"] == claim
+
+
 def test_a_job_reads_files_as_the_pods_do_and_takes_no_device():
     pod, job = pods(**GPU_POD)
     ours = {"runAsGroup": 65532, "fsGroupChangePolicy": "OnRootMismatch"}

@@ -72,10 +72,28 @@ def pod_template(
     template = placement.template(
         sid, installation, spec, serving_labels=labels, node_region=revision.node_region
     )
+    _share_claims(template["spec"], parts)
     template["metadata"]["annotations"][names.POLICY_VERSION] = POLICY_VERSION
     if token:
         template["metadata"]["annotations"][names.ADMIN_TOKEN] = token
     return template
+
+
+def _share_claims(pod: Object, parts: list[models.Part]) -> None:
+    """Let the engine read a model's claim through our volume, where the user's names it too.
+
+    A kubelet never starts a pod that mounts one claim as two volumes.
+    """
+    ours = {part.claim: one["name"] for part in parts for one in models.volumes([part]).values()}
+    for theirs in list(pod["volumes"]):
+        source = theirs.get("persistentVolumeClaim") or {}
+        name = ours.get(str(source.get("claimName")), theirs["name"])
+        mounts = [m for m in pod["containers"][0]["volumeMounts"] if m["name"] == theirs["name"]]
+        only_read = source.get("readOnly") or all(one.get("readOnly") for one in mounts)
+        if name != theirs["name"] and only_read:
+            pod["volumes"].remove(theirs)
+            for one in mounts:
+                one.update(name=name, readOnly=True)
 
 
 def _gate_secrets(sid: SecureInferenceDeployment) -> dict[str, str]:

@@ -56,21 +56,21 @@ def move_volumes(draft: Draft, stock: Stock, left: Settings) -> None:
         variables = [entry.name for entry in left.env.values() if mount.holds(entry.value)]
         volume = volumes.get(mount.name, Volume(name=mount.name))
         if not (why := _why_unmounted(draft, mount, volume, is_read=bool(flags or variables))):
-            kept.append(mount)
+            # Nothing may write to what was measured.
+            shared = {"readOnly": True} if _holds_model(draft, volume) else {}
+            kept.append(_sift(draft, "engine.volumeMounts", mount.chosen()) | shared)
             continue
         left.take_env(variables)
         draft.leave_out(", ".join([f"the mount {mount.mount_path}", *variables]), why)
         draft.problems += [f"{flag} names a file under {mount.mount_path}" for flag in flags]
-    mounts = [_sift(draft, "engine.volumeMounts", mount.chosen()) for mount in kept]
-    draft.put("engine.volumeMounts", mounts)
-    mounted = {mount.name for mount in kept}
+    draft.put("engine.volumeMounts", kept)
+    mounted = {mount["name"] for mount in kept}
     draft.put(
         "podTemplate.spec.volumes", [v.chosen() for v in volumes.values() if v.name in mounted]
     )
 
 
 def _why_unmounted(draft: Draft, mount: Mount, volume: Volume, *, is_read: bool) -> str | None:
-    claim = (volume.persistent_volume_claim or {}).get("claimName")
     secret = (volume.secret or {}).get("secretName")
     if mount.mount_path.rstrip("/") == "/dev/shm":  # noqa: S108
         return "kvseal gives the engine a large one"
@@ -81,15 +81,19 @@ def _why_unmounted(draft: Draft, mount: Mount, volume: Volume, *, is_read: bool)
         return f"{NOT_ROOT}; {KEEP_DOWNLOADS}"
     if is_read:
         return None
-    model = draft.spec["model"]
-    uris = [part["uri"] for part in (model, *model.get("adapters", ()))]
-    if any(f"{uri}/".startswith(f"pvc://{claim}/") for uri in uris):
+    if _holds_model(draft, volume):
         return "kvseal mounts the claims of spec.model itself"
     if secret and secret == draft.spec.get("gate", {}).get("tlsSecretName"):
         return "only the gate needs its Secret"
-    if claim:
+    if volume.persistent_volume_claim:
         return f"no flag or variable that is kept names it; {KEEP_DOWNLOADS}"
     return None
+
+
+def _holds_model(draft: Draft, volume: Volume) -> bool:
+    claim, model = (volume.persistent_volume_claim or {}).get("claimName"), draft.spec["model"]
+    parts = (model, *model.get("adapters", ()))
+    return any(f"{part['uri']}/".startswith(f"pvc://{claim}/") for part in parts)
 
 
 def _move_tags(draft: Draft, workload: Workload) -> None:
