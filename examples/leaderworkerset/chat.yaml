@@ -22,7 +22,7 @@ metadata:
 spec:
   replicas: 1
   leaderWorkerTemplate:
-    # kvseal's launcher refuses an engine that spans pods, since it verifies and scrubs only its own.
+    # The launcher refuses an engine that spans pods, since it verifies and scrubs only its own.
     # Tensor parallelism over one pod's GPUs is allowed.
     size: 1
     workerTemplate:

@@ -90,14 +90,18 @@ def test_the_audiences_claim_reaches_the_gate_live_and_only_when_it_is_set():
 def test_aliases_reach_the_gate_and_need_no_new_measurement(simulated):
     aliases = ["gpt-4o", "/models/chat"]
     assert gate_args(model={"aliases": aliases}).model_alias == aliases
-    revision, jobs = simulated.deploy()["revision"], list(simulated.node.jobs_run)
+    assert (
+        resource(model={"aliases": aliases}).spec.model.measured()
+        == resource().spec.model.measured()
+    )
+    revision = simulated.deploy()["revision"]
     simulated.edit(model={"aliases": aliases})
     assert simulated.ready()["revision"] == revision
-    assert simulated.node.jobs_run.count("model") == jobs.count("model")
     simulated.until(lambda: ["--model-alias=gpt-4o" in str(p) for p in simulated.pods()] == [True])
 
 
 def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):
+    assert not effect(resource(), resource(**LIMITS), Installation("kvseal")).restarts_pods
     before = simulated.deploy()["generation"], simulated.lifetimes()
     simulated.edit(**LIMITS)
     assert (simulated.ready()["generation"], simulated.lifetimes()) == before

@@ -41,7 +41,7 @@ def digest(*facts: object) -> str:
 
 
 def child_name(parent: str, suffix: str) -> str:
-    """At most 63 characters, because a Job's name becomes a label."""
+    """A child's name, of at most 63 characters, because a Job's name becomes a label."""
     name = f"{parent}-{suffix}"
     if len(name) <= 63:
         return name

@@ -14,7 +14,7 @@ from kvseal_operator.api.names import Object
 
 @dataclass(frozen=True)
 class Refusals:
-    """Of the items of one list in `spec.engine`. Which are refused depends on its `type`."""
+    """The refused items of one list in `spec.engine`. They depend on its `type`."""
 
     field: str
     reasons_of: Callable[[EngineType], Mapping[str, str]]
@@ -32,7 +32,7 @@ class Refusals:
         return item
 
     def rules(self) -> Iterator[Object]:
-        """They go on the engine, since a rule on an item cannot see the type."""
+        """The API server's rules. They go on the engine, since an item cannot see the type."""
         for kind in BY_NAME.values():
             reasons = self.reasons_of(kind)
             for reason in dict.fromkeys(reasons.values()):

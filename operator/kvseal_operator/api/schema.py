@@ -35,7 +35,7 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     def chosen(self) -> Object:
-        """Without defaults, so that a field added in a later release changes no digest."""
+        """What the user set, so that a field added in a later release changes no digest."""
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
@@ -80,7 +80,7 @@ class Rule:
 
 
 def matching(pattern: str, message: str) -> Rule:
-    """Unlike a schema's `pattern`, this refuses in words."""
+    """A rule that text match a pattern. Unlike a schema's `pattern`, it refuses in words."""
     return Rule(message, f"self.matches(r'^({pattern})$')", re.compile(pattern).fullmatch)
 
 

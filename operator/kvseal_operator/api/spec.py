@@ -127,7 +127,7 @@ class Gate(Model):
     """A tenant's requests in flight on each replica (2048). More get 429. No pod restarts."""
 
     def chosen(self) -> Object:
-        """Less what pods follow live, which is no cause to replace them."""
+        """What the user set, less what pods follow live, which is no cause to replace them."""
         return {k: v for k, v in super().chosen().items() if k != "maxTenantRequests"}
 
 

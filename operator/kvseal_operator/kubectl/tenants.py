@@ -39,7 +39,7 @@ def doubt_about(sid: SecureInferenceDeployment, tenant: str) -> str | None:
 
 
 def warn_if_unknown(sid: SecureInferenceDeployment, tenant: str) -> None:
-    """A removed tenant may still have state, so this only warns."""
+    """Warn of a name that may be misspelt, and go on: a removed tenant may still have state."""
     if doubt := doubt_about(sid, tenant):
         print(f"warning: {doubt}", file=sys.stderr)
 

@@ -17,7 +17,7 @@ def derive(ring: Keyring, revision: str) -> str:
 
 
 def of_pod(pod: Object) -> str | None:
-    """A pod is sent only its own token, so one that poses as ours gains nothing."""
+    """The token to send a pod. It is the pod's own, so one that poses as ours gains nothing."""
     token: str | None = pod["metadata"].get("annotations", {}).get(names.ADMIN_TOKEN)
     return token
 

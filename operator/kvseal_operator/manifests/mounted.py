@@ -39,7 +39,7 @@ def policy_map(
     files: dict[str, str],
     installation: Installation,
 ) -> Object:
-    """One object, so that new identity settings and their new generation arrive together."""
+    """The policy and its files, in one object, so that they reach a pod together."""
     data = {POLICY_FILE: policy.dumps().decode(), **files}
     if installation.ca_bundle:
         data[CA_FILE] = installation.ca_bundle
@@ -47,7 +47,7 @@ def policy_map(
 
 
 def adapters_file(revision: str) -> str:
-    """One for each revision, since in the next one a name may stand for another's adapter."""
+    """A revision's file of adapters' tenants. In the next, a name may mean another adapter."""
     return f"adapters-{revision}.json"
 
 
@@ -56,7 +56,7 @@ def adapter_tenants(adapters: Iterable[AdapterAccess]) -> str:
 
 
 def identity_file(identity: Identity) -> str:
-    """Named after the Secret that it goes with, which a running pod cannot swap for another."""
+    """The file of identity flags. It is named after its Secret, which a pod cannot swap."""
     return f"identity-{names.digest(identity.secret_name)}.json"
 
 

@@ -44,7 +44,7 @@ def pod_template(
     installation: Installation,
     token: str | None = None,
 ) -> Object:
-    """With no admin token, as in a preview, the pod shows its counters to nobody."""
+    """The serving pod. With no admin token, as in a preview, it shows its counters to nobody."""
     name, parts = sid.metadata.name, models.measured_parts(sid.spec.model, revision)
     inject = container(
         "inject",
