@@ -5,7 +5,6 @@ import itertools
 import json
 import operator
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,9 +13,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from benchmarks.accounts import SPENT, charged
+from kvseal.engines.contract import Pool, Table, TableGuard
 from kvseal.engines.vllm.tracker import PoolTracker
-from kvseal.state.guard import RankGuard, Table
-from kvseal.state.scrubber import Scrubber
 from tests.vllm.inside import core
 
 PROMPT, BLOCK, TENANTS = 8192, 16, 16
@@ -45,10 +43,10 @@ class Engine:
         self.twins = [bytearray(b"\1") * (4 * sequences * PROMPT // BLOCK) for _ in range(2)]
         self.rows, self.free_rows = {}, list(reversed(range(rows)))
         self.names = itertools.count()
-        Path(self.scheduler.board.path).unlink()
+        (supervisor := self.scheduler.supervisor).acks.joined()
         # Blocks of a few bytes: what it takes to zero real ones has a benchmark of its own.
-        scrubber = Scrubber([torch.zeros(blocks, 2, device=device)], blocks)
-        self.guard = RankGuard(0, self.scheduler.board, scrubber, self.tables)
+        pool = Pool(supervisor.pools[0], [torch.zeros(blocks, 2, device=device)])
+        self.guard = TableGuard(supervisor.acks.sender(0), [pool], self.tables)
         for _ in range(sequences):
             self.add()
         while self.scheduler.waiting:
@@ -63,7 +61,9 @@ class Engine:
 
     def fill_pool(self):
         """As after a while in service: each block that is free is cached for somebody."""
-        while (clean := self.scheduler.ledger.states()["clean"]) > len(self.rows) // BLOCK + 1:
+        while (clean := self.scheduler.supervisor.ledger.states()["clean"]) > len(
+            self.rows
+        ) // BLOCK + 1:
             self.add(min(clean * BLOCK // 2, LONGEST - BLOCK), answer=1)
             self.step()
 
@@ -130,7 +130,7 @@ def measure(sequences, device):
     times["evicting"] = [engine.step() for _ in range(STEPS)]
     times["turnover"] = [engine.step(turnover=True) for _ in range(TURNOVERS)]
     assert len(engine.scheduler.running) == sequences
-    assert engine.scheduler.tick()["fault"] is None
+    assert engine.scheduler.answer("tick")["fault"] is None
     return times
 
 

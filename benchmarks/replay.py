@@ -15,6 +15,8 @@ from kvseal.gate.salting import salt_of
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.screened import screen
 from kvseal.state.ledger import Ledger
+from kvseal.state.pools import IdSpace
+from kvseal.state.salts import Holder
 from kvseal.state.snapshot import PolicySnapshot
 
 BLOCK_TOKENS = 512
@@ -101,19 +103,20 @@ def stock(trace, blocks=None):
 def sealed(trace, openings, policy, blocks=None, ring=None):
     """Hits in each minute. Each keyring gives the conversations other phases."""
     ring, pool, hits, now = ring or Keyring.generate(), _pool(trace, blocks), Counter(), 0.0
-    ledger = Ledger(pool.size, PolicySnapshot(policy, ring, 0), pool.unindex, lambda: now)
+    ledger = Ledger([IdSpace("kv", pool.size)], lambda _, ids: pool.unindex(ids), lambda: now)
+    kv = ledger.spaces["kv"]
     for request, opening in zip(trace, openings, strict=True):
         now = request.seconds
         ledger.follow(PolicySnapshot(policy, ring, int(now // policy.epoch)))
         ledger.expire()
         ticket = ledger.admit(
-            "request", salt_of(BOUNDARY, opening, ring, policy, now), ring.identity
+            "request", Holder(salt_of(BOUNDARY, opening, ring, policy, now), ring.identity)
         )
         hit, taken = pool.serve(ticket.owner.number, request.whole)
-        ledger.share(hit)
-        ledger.allocate(taken)
-        assert not ledger.claim(ticket, hit + taken)
-        pool.unindex(ledger.release(dict.fromkeys(reversed(hit + taken), True)))
+        kv.share(hit)
+        kv.allocate(taken)
+        assert not kv.claim([(ticket, hit + taken)])
+        pool.unindex(kv.release(dict.fromkeys(reversed(hit + taken), True)))
         ledger.dismiss(ticket)
         ledger.close_step()
         ledger.confirm_step()

@@ -65,12 +65,12 @@ class Engine(Core):
         pass
 
     def _instrument(self):
-        scheduler, guard = self.scheduler, self.scheduler._steps._guard
+        scheduler, guard = self.scheduler, self.scheduler._steps.guard
         for owner, name, account in (
-            (scheduler, "_before", "scheduler"),
+            (scheduler._steps, "check", "scheduler"),
             (scheduler._steps, "confirm", "scheduler"),
             (guard, "begin", "worker"),
-            (guard, "check_slots", "worker"),
+            (guard, "check", "worker"),
         ):
             setattr(owner, name, charged(account, getattr(owner, name)))
 

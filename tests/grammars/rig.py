@@ -1,10 +1,11 @@
-"""Holders and terms, with no pod."""
+"""Holders and policies, with no pod."""
 
 from kvseal import Keyring
 from kvseal.core.boundary import tenant_label
 from kvseal.core.policy import Policy
 from kvseal.core.salt import Salt
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache
+from kvseal.state.salts import Holder
 from kvseal.state.snapshot import PolicySnapshot
 
 RING = Keyring.generate()

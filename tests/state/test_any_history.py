@@ -1,17 +1,14 @@
-"""Whatever happens, in whatever order: a small engine round the real ledger, sentries and tensors.
+"""Whatever happens, in whatever order, with whatever pools: no boundary touches another's data.
 
 Steps stay in flight, ranks run at their own pace, transfers end late, and tables get stale ids.
-Each boundary's requests write its mark, so the tensors themselves say whose data is where.
 """
 
 import itertools
+import sys
 from collections import Counter, deque
-from dataclasses import dataclass, field
 from unittest import mock
 
-import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -24,166 +21,105 @@ from hypothesis.stateful import (
 )
 
 from kvseal.core.policy import TenantPolicy
-from kvseal.state.guard import RankGuard, Table
-from kvseal.state.ledger import Ledger, Ticket
+from kvseal.state import device
+from kvseal.state.blocks import BlockLedger
+from kvseal.state.guard import RankGuard
+from kvseal.state.ledger import Ledger
+from kvseal.state.pools import PoolKind
+from kvseal.state.salts import Holder
 from kvseal.state.scrubber import Scrubber
 from kvseal.state.snapshot import Cause
 from kvseal.state.tables import DeviceCheck, HostCheck
 from tests.state import rig
+from tests.state.small_engine import ROWS, Rank, Scheduler, Step
 
-BLOCKS, ROWS, SLOTS, IN_FLIGHT, TTL = 6, 3, 8, 3, 10
+IN_FLIGHT, TTL = 3, 10
 TENANTS = st.sampled_from(["acme", "zephyr", "third"])
 PICK = st.integers(0, ROWS - 1)
-
-
-@dataclass(eq=False)
-class Request:
-    ticket: Ticket
-    mark: int
-    row: int
-    blocks: list[int] = field(default_factory=list)
-
-
-@dataclass
-class Step:
-    plan: object
-    tables: dict[Request, list[int]]
-    violators: set[Request]
-    transfers: list
-
-
-class Rank:
-    def __init__(self, number, board):
-        self.kv = torch.zeros(BLOCKS, SLOTS, dtype=torch.int32)
-        self.table = torch.zeros(ROWS, BLOCKS, dtype=torch.int32)
-        self.lengths = np.zeros(ROWS, dtype=np.int32)
-        self.tables = [Table(self.table, self.lengths)]
-        self.guard = RankGuard(number, board, Scrubber([self.kv], BLOCKS), self.tables)
-        if number:  # the check that a GPU would run
-            self.guard._checks = [DeviceCheck(self.guard._owners, self.kv.device)]
-        self.queue, self.transfers = deque(), []
-
-    def execute(self):
-        step = self.queue.popleft()
-        self.guard.begin(step.plan)
-        for request, blocks in step.tables.items():
-            self.table.numpy()[request.row, : len(blocks)] = blocks
-            self.lengths[request.row] = len(blocks)
-        rows = {request.ticket.request_id: request.row for request in step.tables}
-        self.guard.check(rows, self.tables)
-        for request, blocks in step.tables.items():
-            # A violator's output is thrown away, but it must still not touch another's block.
-            used = self.table[request.row, : len(blocks)].tolist()
-            assert request in step.violators or used == blocks
-            self.use(request, [block % BLOCKS for block in used])
-        self.transfers += step.transfers
-
-    def use(self, request, blocks):
-        kv = self.kv.numpy()
-        assert set(kv[[block for block in blocks if block]].flat) <= {0, request.mark}
-        kv[blocks, request.ticket.number % SLOTS] = request.mark
+SPACES = st.lists(st.sampled_from("ab"), min_size=3, max_size=3)
 
 
 class Engine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.clock, self.board = rig.Clock(), rig.board(ranks=2)
-        self.policy, self.generations = {"ttl": TTL}, Counter()
-        self.ledger = Ledger(BLOCKS, rig.snapshot(**self.policy), self.unindex, self.clock)
-        self.ranks = [Rank(number, self.board) for number in range(2)]
-        self.free, self.references, self.index = list(range(1, BLOCKS)), Counter(), {}
-        self.running, self.in_flight, self.transfers = [], deque(), []
-        self.marks, self.names = {}, map(str, itertools.count())
+    drawn = set()  # noqa: RUF012 - the kinds that have outgrown a window, in all histories
 
-    def unindex(self, blocks):
-        self.index = {key: block for key, block in self.index.items() if block not in blocks}
+    @initialize(
+        kinds=st.permutations(PoolKind),
+        spaces=SPACES,
+        fewer=st.integers(0, 2),
+        shares_a_file=st.booleans(),
+    )
+    def start(self, kinds, spaces, fewer, shares_a_file):
+        pools = list(zip(kinds, spaces, strict=True))[fewer:]
+        sizes = Counter(space for _, space in pools)
+        self.specs = [
+            rig.spec(1 + 5 * sizes[space], 1, kind, space, window=2 * (kind is PoolKind.WINDOW))
+            for kind, space in pools
+        ]
+        acks = rig.file_acks(ranks=2) if shares_a_file else rig.MessageAcks(ranks=2)
+        self.clock, self.policy, self.generations = rig.Clock(), {"ttl": TTL}, Counter()
+        self.scheduler = scheduler = Scheduler(self.specs, acks, self.clock)
+        self.supervisor, self.ledger = scheduler.supervisor, scheduler.ledger
+        self.supervisor.follow(rig.snapshot(**self.policy))
+        self.ranks = [Rank(acks.sender(0), self.specs)]
+        with mock.patch.object(device, "at", return_value=rig.SimulatedGpu()):
+            self.ranks.append(Rank(acks.sender(1), self.specs))
+        self.running, self.in_flight, self.transfers = scheduler.running, deque(), []
+        self.marks, self.names = {}, map(str, itertools.count())
+        self.admit("acme")
 
     def pick(self, number):
         return self.running[number % len(self.running)]
 
-    def hold(self, request, block):
-        if not self.references[block]:
-            self.free.remove(block)
-        self.references[block] += 1
-        request.blocks.append(block)
-        assert self.ledger.claim(request.ticket, [block]) == []
-        self.ledger.span_each({request.ticket.request_id: (0, len(request.blocks))})
-
-    def end(self, request, cause):
-        self.running.remove(request)
-        for block in request.blocks:
-            self.references[block] -= 1
-            if not self.references[block]:
-                if not self.ledger.release({block: block in self.index.values()}):
-                    self.free.append(block)
-                else:
-                    self.unindex([block])
-                    self.free.insert(0, block)
-        if cause:
-            self.ledger.abandon(request.ticket, cause)
-        self.ledger.dismiss(request.ticket)
-
-    @initialize()
-    def begin_with_a_request(self):
-        self.admit("acme")
-
     @precondition(lambda self: len(self.running) < ROWS)
     @rule(tenant=TENANTS)
     def admit(self, tenant):
-        salt = rig.salt(tenant, self.generations[tenant])
-        ticket = self.ledger.admit(next(self.names), salt, rig.RING.identity)
-        row = min(set(range(ROWS)) - {request.row for request in self.running})
-        request = Request(ticket, self.marks.setdefault(salt, len(self.marks) + 1), row)
-        self.running.append(request)
-        while not ticket.owner.bar and (hit := self.index.get((salt, len(request.blocks)))):
-            self.ledger.share([hit])
-            self.hold(request, hit)
-        if self.free:
-            self.grow(len(self.running) - 1, whole=True)
-
-    @precondition(lambda self: self.running and self.free)
-    @rule(number=PICK, whole=st.booleans())
-    def grow(self, number, whole):
-        request, block = self.pick(number), self.free[0]
-        self.unindex([block])
-        self.ledger.allocate([block])
-        if whole:
-            self.index.setdefault((request.ticket.owner.salt, len(request.blocks)), block)
-        self.hold(request, block)
+        holder = Holder(rig.salt(tenant, self.generations[tenant]), rig.RING.identity)
+        mark = self.marks.setdefault(holder, len(self.marks) + 1)
+        self.scheduler.admit(next(self.names), holder, mark)
 
     @precondition(lambda self: self.running)
-    @rule(number=PICK, cause=st.sampled_from([None, Cause.ABORTED, Cause.PREEMPTED]))
-    def finish(self, number, cause):
-        self.end(self.pick(number), cause)
+    @rule(number=PICK, whole=st.booleans(), tokens=st.integers(1, 3))
+    def grow(self, number, whole, tokens):
+        for _ in range(tokens):
+            self.scheduler.grow(request := self.pick(number), whole)
+        if request.length > 3:
+            self.drawn.update(spec.kind for spec in self.specs)
+
+    @precondition(lambda self: self.running)
+    @rule(number=PICK, how=st.sampled_from([{}, {"aborted": True}, {"preempted": True}]))
+    def finish(self, number, how):
+        self.scheduler.end(self.pick(number), **how)
 
     @precondition(lambda self: self.running)
     @rule(number=PICK)
     def plan_a_transfer(self, number):
         request = self.pick(number)
-        self.transfers.append((request, self.ledger.lease(request.ticket), list(request.blocks)))
+        for pool, table in enumerate(request.tables):
+            blocks = list(filter(None, table))
+            self.transfers.append((request, self.ledger.lease(request.ticket), pool, blocks))
 
     @precondition(lambda self: any(rank.transfers for rank in self.ranks))
     @rule()
     def transfers_go_on(self):
         """A save reads and a load writes, at any time after its step, and as often as it likes."""
         for rank in self.ranks:
-            for request, lease, blocks in rank.transfers:
-                if rank.guard.holds(lease, blocks):
-                    rank.use(request, blocks)
+            for request, lease, pool, blocks in rank.transfers:
+                if rank.guard.holds(pool, lease, blocks):
+                    rank.use(request, pool, blocks)
 
-    @rule(stale=st.none() | st.tuples(PICK, st.integers(-1, BLOCKS)))
+    @rule(stale=st.none() | st.tuples(PICK, PICK, st.integers(-1, 6)))
     def schedule(self, stale):
         if len(self.in_flight) == IN_FLIGHT:
             self.confirm()
-        tables = {request: list(request.blocks) for request in self.running if request.blocks}
+        tables = {request: list(map(list, request.tables)) for request in self.running}
         violators = set()
         if stale and tables:
-            request, block = list(tables)[stale[0] % len(tables)], stale[1]
-            tables[request][-1] = block
-            if block not in request.ticket.owner.blocks:
+            request, pool, block = self.pick(stale[0]), stale[1] % len(self.specs), stale[2]
+            tables[request][pool][-1] = block
+            if block not in request.ticket.owner.blocks[self.specs[pool].space.name]:
                 violators.add(request)
-        step = Step(self.ledger.close_step(), tables, violators, self.transfers)
-        self.transfers = []
+        plan = self.supervisor.plan_step(request.ticket for request in tables)
+        step, self.transfers = Step(plan, tables, violators, self.transfers), []
         for queue in (self.in_flight, *(rank.queue for rank in self.ranks)):
             queue.append(step)
 
@@ -200,13 +136,13 @@ class Engine(RuleBasedStateMachine):
             if len(rank.queue) == len(self.in_flight):
                 rank.execute()
         step = self.in_flight.popleft()
-        found = [self.ledger.ticket_numbered(f.ticket) for f in self.board.collect(step.plan.step)]
-        self.ledger.confirm_step()
-        assert set(found) == {request.ticket for request in step.violators}
-        for request in step.violators:
-            self.ledger.wipe_null_block()
-            if request in self.running:
-                self.end(request, Cause.VIOLATION)
+        computed = {request.ticket: len(tables[0]) - 1 for request, tables in step.tables.items()}
+        with mock.patch.object(self.supervisor._report, "violation") as report:
+            self.supervisor.confirm_step(computed.get)
+        assert {call.args[0].ticket for call in report.mock_calls} == {
+            request.ticket for request in step.violators
+        }
+        assert not step.violators.intersection(self.running)
 
     @rule(
         purged=st.none() | TENANTS,
@@ -217,35 +153,37 @@ class Engine(RuleBasedStateMachine):
         self.generations.update(filter(None, [purged]))
         tenants = {name: TenantPolicy(generation=n) for name, n in self.generations.items()}
         self.policy |= {"enabled": enabled, "scrub": scrub, "tenants": tenants}
-        self.ledger.follow(rig.snapshot(**self.policy))
+        self.supervisor.follow(rig.snapshot(**self.policy))
 
     @rule(seconds=st.integers(1, TTL))
     def time_passes(self, seconds):
         self.clock.now += seconds
-        self.ledger.expire()
+        self.supervisor.answer("tick")
 
     @invariant()
     def no_block_holds_two_boundaries_data(self):
-        for rank in self.ranks:
-            assert all(len(set(block) - {0}) <= 1 for block in rank.kv[1:].tolist())
+        assert all(len(marks) <= 1 for rank in self.ranks for marks in rank.marks())
 
     @invariant()
     def every_block_is_in_one_state(self):
-        states = self.ledger.states()
-        assert min(states.values()) >= 0
-        assert states["pinned"] == BLOCKS - 1 - len(self.free)
+        for name, space in self.scheduler.spaces.items():
+            states = self.ledger.spaces[name].states()
+            assert min(states.values()) >= 0
+            assert states["pinned"] == len(+space.references)
 
     @invariant()
     def a_purge_that_is_confirmed_has_left_nothing(self):
         if self.ledger.stale() == (0, 0):
             bar = self.ledger.snapshot.bar
-            purged = {m for s, m in self.marks.items() if bar(s, rig.RING.identity) is Cause.PURGED}
-            assert not purged & {m for rank in self.ranks for m in rank.kv[1:].flatten().tolist()}
+            purged = {mark for holder, mark in self.marks.items() if bar(holder) is Cause.PURGED}
+            assert not any(purged & marks for rank in self.ranks for marks in rank.marks())
 
     def teardown(self):
-        """An engine that is left alone ends with a pool of zeros, and remembers nobody."""
+        """An engine that is left alone ends with pools of zeros, and remembers nobody."""
+        if sys.exc_info()[0] or not hasattr(self, "names"):
+            return
         for request in list(self.running):
-            self.end(request, None)
+            self.scheduler.end(request)
         self.time_passes(TTL)
         self.schedule(None)
         while self.in_flight:
@@ -253,8 +191,8 @@ class Engine(RuleBasedStateMachine):
             if self.ledger.has_work:
                 self.schedule(None)
         self.transfers_go_on()
-        assert not any(rank.kv.any() for rank in self.ranks)
-        assert self.ledger.states()["clean"] == BLOCKS - 1
+        assert not any(kv.any() for rank in self.ranks for kv in rank.kv.values())
+        assert self.ledger.states()["clean"] == 5 * len(self.specs)
         assert self.ledger._owners == self.ledger._tickets == {}
 
 
@@ -270,6 +208,7 @@ SEARCH = settings(
 
 def test_no_history_lets_one_boundary_touch_anothers_data():
     run_state_machine_as_test(Engine, settings=SEARCH)
+    assert Engine.drawn == set(PoolKind)
 
 
 @pytest.mark.wide
@@ -285,7 +224,7 @@ def test_nor_does_any_of_many_more_histories_that_are_new_in_each_run():
         (RankGuard, "holds", True),
         (HostCheck, "confine", None),
         (DeviceCheck, "confine", None),
-        (Ledger, "wipe_null_block", None),
+        (BlockLedger, "wipe_null_block", None),
         (Ledger, "stale", (0, 0)),
     ],
 )

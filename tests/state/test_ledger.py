@@ -5,7 +5,8 @@ import pytest
 from kvseal import Keyring
 from kvseal.core.policy import TenantPolicy
 from kvseal.core.salt import Salt
-from kvseal.state.snapshot import RESERVED_LABEL, UNREADABLE, Cause, PolicySnapshot
+from kvseal.state.salts import RESERVED_LABEL
+from kvseal.state.snapshot import NOTHING_ALLOWED, Cause
 from tests.state.rig import RING, Books, salt, snapshot
 
 
@@ -29,10 +30,10 @@ def books():
         (snapshot(epoch_number=1), Cause.EPOCH),
         (snapshot(epoch_number=-2), Cause.EPOCH),
         (snapshot(ring=Keyring.generate()), Cause.REVOKED),
-        (PolicySnapshot(UNREADABLE, None, 0), Cause.REVOKED),
+        (NOTHING_ALLOWED, Cause.REVOKED),
     ],
 )
-def test_new_terms_take_a_block_out_of_the_index_and_then_zero_it(books, changed, cause):
+def test_a_new_policy_takes_a_block_out_of_the_index_and_then_zeroes_it(books, changed, cause):
     books.ledger.follow(changed)
     assert books.unindexed == [1]
     assert books.scrubbed() == ([1], {cause: 1})
@@ -46,15 +47,15 @@ def test_new_terms_take_a_block_out_of_the_index_and_then_zero_it(books, changed
         snapshot(epoch_number=-1),
     ],
 )
-def test_terms_that_do_not_concern_a_block_leave_it_cached(books, changed):
+def test_a_policy_that_does_not_concern_a_block_leaves_it_cached(books, changed):
     books.ledger.follow(changed)
     assert books.scrubbed() == ([], {})
 
 
 def test_a_block_expires_a_ttl_after_its_last_use(books):
     books.clock.now = 599
-    books.ledger.share([1])
-    books.ledger.release({1: True})
+    books.blocks.share([1])
+    books.blocks.release({1: True})
     for books.clock.now, scrubbed in {1198: ([], {}), 1199: ([1], {Cause.EXPIRED: 1})}.items():
         books.ledger.expire()
         assert books.scrubbed() == scrubbed
@@ -73,23 +74,23 @@ def test_a_block_is_dirty_until_every_rank_has_confirmed_its_step(books):
 
 def test_an_evicted_block_is_zeroed_in_the_step_that_grants_it(books):
     ticket = books.start(salt("zephyr"), 1)
-    plan = books.ledger.close_step()
+    plan = books.ledger.close_step().changes["kv"]
     assert (plan.scrub, plan.grants) == ([1], {1: ticket.owner.number})
     assert books.ledger.take_tally().recycled == 1
 
 
 def test_a_claim_on_anothers_block_or_on_one_that_was_not_allocated_is_refused(books):
     for other in (salt("zephyr"), salt("acme", bucket=1), salt("acme", generation=1)):
-        assert books.ledger.claim(books.start(other, 2), [1, 2, 3]) == [1, 3]
+        assert books.claim(books.start(other, 2), [1, 2, 3]) == [1, 3]
 
 
 def test_an_abort_spares_a_block_that_another_request_has_shared(books):
     ticket = books.start(salt("acme"), 2)
-    books.ledger.allocate([3])
-    books.ledger.claim(ticket, [3])
-    books.ledger.share([2])
+    books.blocks.allocate([3])
+    books.claim(ticket, [3])
+    books.blocks.share([2])
     for block in (2, 3):
-        books.ledger.release({block: True})
+        books.blocks.release({block: True})
     books.ledger.abandon(ticket, Cause.ABORTED)
     assert books.scrubbed() == ([3], {Cause.ABORTED: 1})
 

@@ -4,8 +4,7 @@ import pytest
 
 from kvseal import Keyring
 from kvseal.core.salt import Salt
-from kvseal.state.salts import GRACE_SECONDS, SaltVerifier
-from kvseal.state.snapshot import RESERVED_LABEL
+from kvseal.state.salts import GRACE_SECONDS, RESERVED_LABEL, Holder, SaltVerifier
 from tests.state.rig import RING, Clock
 
 REVISION = "0123456789abcdef"
@@ -19,36 +18,36 @@ def clock():
 
 
 @pytest.fixture
-def signers(clock):
-    signers = SaltVerifier(REVISION, clock)
-    signers.follow(RING)
-    return signers
+def verifier(clock):
+    verifier = SaltVerifier(REVISION, clock)
+    verifier.follow(RING)
+    return verifier
 
 
-def test_a_replaced_key_is_taken_under_its_own_name_until_its_grace_ends(signers, clock):
-    signers.follow(Keyring.generate())
+def test_a_replaced_key_is_taken_under_its_own_name_until_its_grace_ends(verifier, clock):
+    verifier.follow(Keyring.generate())
     clock.now = GRACE_SECONDS - 1
-    signers.follow(newest := Keyring.generate())
-    assert signers.verify(SIGNED) == (SALT, RING.identity)
+    verifier.follow(newest := Keyring.generate())
+    assert verifier.verify(SIGNED) == Holder(SALT, RING.identity)
     clock.now = GRACE_SECONDS
-    assert signers.verify(SIGNED) is None
-    assert signers.verify(SALT.sign(newest, REVISION)) == (SALT, newest.identity)
+    assert verifier.verify(SIGNED) is None
+    assert verifier.verify(SALT.sign(newest, REVISION)) == Holder(SALT, newest.identity)
 
 
-def test_a_key_that_was_never_in_force_has_no_grace(signers):
-    signers.follow(Keyring.generate())
-    assert signers.verify(SALT.sign(Keyring.generate(), REVISION)) is None
+def test_a_key_that_was_never_in_force_has_no_grace(verifier):
+    verifier.follow(Keyring.generate())
+    assert verifier.verify(SALT.sign(Keyring.generate(), REVISION)) is None
 
 
-def test_the_self_tests_tenant_has_no_grace(signers):
+def test_the_self_tests_tenant_has_no_grace(verifier):
     reserved = Salt(RESERVED_LABEL, 0, 0, SALT.boundary_digest).sign(RING, REVISION)
-    assert signers.verify(reserved)
-    signers.follow(Keyring.generate())
-    assert signers.verify(reserved) is None
+    assert verifier.verify(reserved)
+    verifier.follow(Keyring.generate())
+    assert verifier.verify(reserved) is None
 
 
-def test_nothing_is_taken_while_the_keyring_does_not_load(signers):
-    signers.follow(None)
-    assert signers.verify(SIGNED) is None
-    signers.follow(RING)
-    assert signers.verify(SIGNED) == (SALT, RING.identity)
+def test_nothing_is_taken_while_the_keyring_does_not_load(verifier):
+    verifier.follow(None)
+    assert verifier.verify(SIGNED) is None
+    verifier.follow(RING)
+    assert verifier.verify(SIGNED) == Holder(SALT, RING.identity)

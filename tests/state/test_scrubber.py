@@ -100,7 +100,6 @@ PAGE = filled(BLOCKS, 8)
         ([filled(BLOCKS)], "the KV layout"),
         ([PAGE, PAGE.view(-1)[: BLOCKS * 4].view(BLOCKS, 4)], "blocks overlap"),
         ([PAGE[:, 4:]], "ends inside a block"),
-        ([PAGE, PAGE.to("meta")], "more than one device"),
     ],
 )
 def test_a_pool_that_cannot_be_zeroed_block_by_block_is_refused(layers, reason):

@@ -5,14 +5,14 @@ from kvseal.core.policy import TenantPolicy
 from kvseal.engines.api.watch import Watch
 from kvseal.state import ledger
 from kvseal.state.report import Report
-from tests.state.rig import Books, board, salt, snapshot
+from tests.state.rig import Books, file_acks, salt, snapshot
 
 ACME, ZEPHYR = salt("acme").tenant_label, salt("zephyr").tenant_label
 BLOCKED, PURGED = TenantPolicy(blocked=True), TenantPolicy(generation=1)
 
 
 def status(books):
-    return Report(books.ledger, board()).status()
+    return Report(books.ledger, file_acks()).status()
 
 
 def test_a_blocked_tenants_running_request_is_not_counted_against_anothers_purge():
@@ -21,7 +21,7 @@ def test_a_blocked_tenants_running_request_is_not_counted_against_anothers_purge
     books.start(salt("acme"), 2)
     books.ledger.follow(snapshot(tenants={"zephyr": BLOCKED, "acme": PURGED}))
     assert status(books)["staleHeldByTenant"] == {ZEPHYR: 1, ACME: 1}
-    books.ledger.release({2: True})
+    books.blocks.release({2: True})
     books.scrubbed()
     now = status(books)
     assert (now["staleHeld"], now["staleHeldByTenant"]) == (1, {ZEPHYR: 1})
@@ -32,7 +32,7 @@ def test_a_save_in_flight_is_its_tenants_work():
     books = Books()
     owner = books.start(salt("acme"), 1).owner
     books.ledger.begin_save(owner)
-    books.ledger.release({1: True})
+    books.blocks.release({1: True})
     books.ledger.follow(snapshot(generation=1))
     assert status(books)["staleHeldByTenant"] == {ACME: 1}
     books.ledger.end_save(owner)
@@ -62,7 +62,7 @@ def test_purged_blocks_add_up_for_the_tenants_that_were_purged_last(monkeypatch)
 
 
 def test_an_engine_adds_up_the_counts_of_its_cores():
-    watch = Watch(link=None, pod=None, verification=None)
+    watch = Watch(control=None, pod=None, verification=None)
     for tenant in ("acme", "acme", "zephyr"):
         books = Books()
         books.start(salt(tenant), 1)

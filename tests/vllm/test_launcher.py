@@ -81,14 +81,6 @@ def test_a_file_that_changes_between_the_hash_and_the_load_is_noticed(env, model
         verification.finish()
 
 
-def test_a_file_that_changes_later_is_named_for_the_status(env, model):
-    verification = Verification(model, Pod.from_env(env).provenance, on_failure=pytest.fail)
-    verification.finish()
-    assert verification.changed_files() == []
-    rewrite(model / "tokenizer.json", b"")
-    assert verification.changed_files() == ["tokenizer.json"]
-
-
 def test_a_mismatch_names_the_files_that_were_written_after_the_measurement(env, path, model):
     rewrite(model / "config.json", b"\n")
     os.utime(model / "config.json", (later := time.time() + 100, later))

@@ -10,7 +10,7 @@ def register():
         # vLLM's own setting, which its CPU platform would override.
         envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
     if seconds := os.environ.get("STORE_PATIENCE"):
-        from kvseal.engines.vllm.offload import mover, planner
+        from kvseal.transfer import mover, planner
 
         planner.LOOKUP_SECONDS = mover.STALL_SECONDS = int(seconds)
         planner.REST_SECONDS = 0

@@ -1,1 +1,4 @@
-"""Thin adapters. All knowledge of an engine's insides stays in its own adapter."""
+"""The integrations, one for each engine. All knowledge of an engine's insides stays in its own.
+
+To add one, read `contract`.
+"""

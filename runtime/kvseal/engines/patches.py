@@ -1,27 +1,146 @@
-"""Changes to an engine."""
+"""The one way in which kvseal changes an engine: by a table that is verified before it is used.
+
+A table has a row for each name that kvseal replaces, overrides, sets, or first reads long after the
+start. If a release had moved one of those, our code would silently not run. A row is one of:
+
+    "free(self, blocks)"   a function with just these parameters
+    "free(self, order?)"   one that some tested releases lack
+    "free(self, ...)"      any more, which kvseal passes on unread
+    "from_*(...)"          all the functions whose names match
+    "cache_salt"           a field or a constant
+    "+kvseal_plan"         a name that kvseal adds
+"""
 
 import dis
+import fnmatch
+import functools
+import importlib
 import inspect
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvseal.core.errors import ConfigError
+
+# Reasons that both engines have.
+METERED = "counts each request's tokens by it: an aborted request's reply has no usage"
+UNCACHED = "takes its cache off, which would show one tenant another's tools"
+_STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
-def replace(owner: object, name: str, ours: object) -> None:
-    """If the engine had renamed what we replace, ours would never be called."""
-    getattr(owner, name)
-    setattr(owner, name, ours)
+@dataclass(frozen=True)
+class Patch:
+    owner: str
+    """A module, or `module:Class`."""
+    target: str
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return self.target.partition("(")[0].removeprefix("+")
+
+    @property
+    def parameters(self) -> list[str] | None:
+        """None for what is not a function."""
+        _, is_function, listed = self.target.removesuffix(")").partition("(")
+        return listed.replace(",", " ").split() if is_function else None
+
+    def fault(self) -> str | None:
+        """How the engine differs from this row, if it does."""
+        try:
+            owner = pkgutil.resolve_name(self.owner if ":" in self.owner else f"{self.owner}:")
+        except (ImportError, AttributeError) as error:
+            return f"is missing ({error})"
+        if self.target[0] == "+":
+            return None
+        if not _has(owner, self.name):
+            return "is missing"
+        if (wanted := self.parameters) is None or wanted == ["..."]:
+            return None
+        if not callable(function := getattr(owner, self.name, None)):
+            return "is no longer a function"
+        given = inspect.signature(function).parameters.values()
+        names = [_STARS.get(one.kind, "") + one.name for one in given]  # type: ignore[call-overload]
+        wanted = [one.rstrip("?") for one in wanted if one[-1] != "?" or one[:-1] in names]
+        if wanted[-1:] == ["..."]:
+            wanted[-1:] = names[len(wanted) - 1 :]
+        return None if names == wanted else f"now takes ({', '.join(names)})"
 
 
-def require(owner: object, *names: str) -> None:
-    """Check at the start for what we set, override or look for only later.
+class PatchTable:
+    """The rows that one of an engine's processes needs, by owner, each with its reason."""
 
-    A class has a name if its instances will: as a declared field, or one that a method sets.
-    """
-    for name in names:
-        if not (hasattr(owner, name) or (isinstance(owner, type) and name in _fields(owner))):
-            getattr(owner, name)
+    def __init__(self, product: str, rows: Mapping[str, Mapping[str, str]]) -> None:
+        self.rows = [Patch(owner, *row) for owner, its in rows.items() for row in its.items()]
+        self._product = product
+        self._verified = False
+
+    def verify(self) -> None:
+        """Raise ConfigError, by name, for a target that is missing or has another signature."""
+        # Only once, for after that some of the targets are ours.
+        for row in () if self._verified else self.rows:
+            if fault := row.fault():
+                target = f"{row.owner.replace(':', '.')}.{row.target}"
+                raise ConfigError(
+                    f"this {self._product} lacks a hook that kvseal needs: {target} {fault}. "
+                    f"kvseal {row.reason}; use a release that it is tested with"
+                )
+        self._verified = True
+
+    def replace(self, owner: object, name: str, ours: object) -> None:
+        """Set a name of a module, a class or an object."""
+        self._require_row(name)
+        setattr(owner, name, ours)
+
+    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> Any:
+        """Have `around` called in a function's place, with that function first. Returns it too."""
+        self._require_row(name)
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        # A partial is quicker, and only a class needs a function, to be given its object.
+        is_class = isinstance(owner, type)
+        self.replace(owner, name, method if is_class else functools.partial(around, original))
+        return original
+
+    def uncache(self) -> None:
+        """Put each function whose row says `UNCACHED` in the place of its cache."""
+        self.verify()
+        for row in self.rows:
+            if row.reason == UNCACHED:
+                module = importlib.import_module(row.owner)
+                self.replace(module, row.name, inspect.unwrap(getattr(module, row.name)))
+
+    def subclass(self, ours: type) -> Any:
+        """Return a subclass of an engine's class, if all that it overrides has a row."""
+        self.verify()
+        for name in vars(ours):
+            if not name.startswith(("__", "_abc_")) and hasattr(ours.__base__, name):
+                self._require_row(name)
+        return ours
+
+    def _require_row(self, name: str) -> None:
+        self.verify()
+        if not any(fnmatch.fnmatchcase(name, row.name) for row in self.rows):
+            raise ConfigError(f"kvseal has no row for its change to {self._product}'s {name}")
+
+
+def nothing(*_: object, **__: object) -> None:
+    """Stands in for a function that must not run."""
+
+
+def _has(owner: object, name: str) -> bool:
+    if "*" in name:
+        return bool(fnmatch.filter(vars(owner), name))
+    return hasattr(owner, name) or (isinstance(owner, type) and name in _fields(owner))
 
 
 def _fields(kind: type) -> Iterator[str]:
+    """The names that a class's objects will have: those that it declares, or a method sets."""
     for base in kind.__mro__:
         yield from inspect.get_annotations(base)
         for method in filter(inspect.isfunction, vars(base).values()):

@@ -1,6 +1,6 @@
-"""Whose each block of an engine's KV pool is, and zeroing it in between. It knows no engine.
+"""What is in an engine's memory, and whose it is. It imports no engine.
 
-The scheduler keeps the `ledger`, which gives `orders` for each step. On every rank a `sentry`
-carries them out with the `scrubber`, checks the block `tables`, and answers on the `board`.
-What comes of it goes into the scheduler's `report`.
+An engine's cache is a list of `pools`. In its scheduler, the `supervisor` keeps the `ledger` and
+makes a `plan` for each step. On every rank, a `guard` carries the plan out with the `scrubber`,
+checks what the kernels are about to read, and confirms the step through `acks`.
 """

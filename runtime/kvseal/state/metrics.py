@@ -58,7 +58,7 @@ def export(ledger: Ledger) -> None:
     RECYCLED.inc(tally.recycled)
 
 
-def count_prompt(label: str, *, tokens: int, in_engine: int, in_store: int, block: int) -> None:
+def count_prompt(label: str, tokens: int, in_engine: int, in_store: int, block: int) -> None:
     PROMPT_TOKENS.labels(TIER).inc(in_engine)
     PROMPT_TOKENS.labels(store.TIER).inc(in_store)
     PROMPT_TOKENS.labels("none").inc(tokens - in_engine - in_store)

@@ -1,4 +1,4 @@
-"""What a scheduler says of its pool: incidents, its status, and evidence for the self-test."""
+"""What a scheduler says of its pools: incidents, its status, and evidence for the self-test."""
 
 import json
 import logging
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from kvseal.state import metrics
-from kvseal.state.acks import Board, Count
-from kvseal.state.ledger import Ledger, Owner, Ticket
+from kvseal.state.acks import Count, RankAcks
+from kvseal.state.ledger import Ledger
+from kvseal.state.tickets import Owner, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +47,15 @@ class Evidence(TypedDict):
 
 
 class Report:
-    """A fault stays: what caused it is still in the process."""
+    """Logs incidents and keeps the first fault, for good: its cause is still in the process."""
 
-    def __init__(self, ledger: Ledger, board: Board) -> None:
-        self._ledger, self._board = ledger, board
+    def __init__(self, ledger: Ledger, acks: RankAcks) -> None:
+        self._ledger, self._acks = ledger, acks
         self._fault: str | None = None
         self._exported = {Count.AUDITS: 0, Count.FAILED_AUDITS: 0}
 
     def violation(self, violation: Violation, batch: int) -> None:
-        """Once for a request, though each check and each step in flight may find it."""
+        """Report it once for a request, though each check and each step in flight may find it."""
         if violation.ticket.reported:
             return
         violation.ticket.reported = True
@@ -64,16 +65,16 @@ class Report:
             "check": violation.check,
             "batch": batch,
             "request": violation.ticket.request_id,
-            "boundary": violation.ticket.owner.salt.boundary_digest,
+            "boundary": violation.ticket.boundary,
             "block": violation.block,
-            "blockBoundary": violation.owner and violation.owner.salt.boundary_digest,
+            "blockBoundary": violation.owner and violation.owner.holder.salt.boundary_digest,
         }
         log.error("%s", json.dumps(incident))
         reason = f"violation: the {violation.check}'s check stopped a request in batch {batch}"
         self._fault = self._fault or reason
 
-    def status(self) -> Status:
-        """It brings the metrics up to date too."""
+    def status(self, staged: int = 0) -> Status:
+        """How far the policy has been carried out. It brings the metrics up to date too."""
         ledger = self._ledger
         metrics.export(ledger)
         metrics.AUDITS.inc(self._new(Count.AUDITS))
@@ -87,7 +88,7 @@ class Report:
         return Status(
             policy=ledger.snapshot.policy.digest if applied else "",
             staleCached=cached,
-            staleHeld=held,
+            staleHeld=held + staged,
             staleHeldByTenant=ledger.stale_held_by_tenant(),
             blocksPurged=ledger.blocks_purged,
             blocksPurgedByTenant=dict(ledger.blocks_purged_by_tenant),
@@ -97,12 +98,12 @@ class Report:
     def evidence(self) -> Evidence:
         return Evidence(
             settled=not self._ledger.has_reserved,
-            crowded_out=self._ledger.reserved_crowded_out,
-            checks=self._board.counts(Count.CHECKS),
-            witnessed=self._board.counts(Count.WITNESSED),
-            failed_audits=self._board.counts(Count.FAILED_AUDITS),
+            crowded_out=sum(one.reserved_crowded_out for one in self._ledger.spaces.values()),
+            checks=self._acks.counts(Count.CHECKS),
+            witnessed=self._acks.counts(Count.WITNESSED),
+            failed_audits=self._acks.counts(Count.FAILED_AUDITS),
         )
 
     def _new(self, what: Count) -> int:
-        before, self._exported[what] = self._exported[what], sum(self._board.counts(what))
+        before, self._exported[what] = self._exported[what], sum(self._acks.counts(what))
         return self._exported[what] - before

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvseal.state.owners import Numbers
 from kvseal.state.plan import StepPlan
 
-Numbers = NDArray[np.int64]
 Entry = tuple[int, int, int]  # its row, its column, and the owner that its block must have
 # The ticket and the owner of a row that no request has. No block is its own.
 NO_REQUEST = -1
@@ -29,13 +28,13 @@ class Rows:
         # A step's few rows are quicker one by one, through a memoryview, than through NumPy.
         self._views = owners.data, self.starts.data, self.stops.data
 
-    def follow(self, spans: Mapping[int, tuple[int, ...]], at: int, reseated: set[int]) -> None:
+    def follow(self, spans: Mapping[int, tuple[int, ...]], at: int, reassigned: set[int]) -> None:
         """`spans` are by row, and this table's start is `at` that place in each."""
         owners, starts, stops = self._views
         self.appended, self.changed = appended, changed = [], set()
         for row, span in spans.items():
             start, stop, column = span[at], span[at + 1], stops[row]
-            if stop != column + 1 or start < starts[row] or stop > self.width or row in reseated:
+            if stop != column + 1 or start < starts[row] or stop > self.width or row in reassigned:
                 changed.add(row)
             else:
                 appended.append((row, column, owners[row]))
@@ -47,7 +46,7 @@ class Rows:
 
 
 class BatchRows:
-    """A step changes few rows, and only those are looked at."""
+    """The rows of all of a rank's tables. A step changes few, and only those are looked at."""
 
     def __init__(self, tables: int, rows: int) -> None:
         self.tickets, self._owners = np.full((2, rows), NO_REQUEST, dtype=np.int64)
@@ -55,7 +54,7 @@ class BatchRows:
         self._no_spans = (0, 0) * tables
         self._numbers: dict[str, tuple[int, int]] = {}
         self._spans: dict[str, tuple[int, ...]] = {}
-        self._seated: dict[str, int] = {}
+        self._placed: dict[str, int] = {}
         # Since the rows were last asked for:
         self._came_or_went: set[str] = set()
         self._grown: dict[str, tuple[int, ...]] = {}
@@ -70,34 +69,34 @@ class BatchRows:
         self._spans |= plan.spans
         self._grown |= plan.spans
 
-    def rows(self, seated: Mapping[str, int]) -> list[Rows]:
-        """One for each table. They are good until the next call."""
-        spans = self._reseat(seated) if self._came_or_went or seated != self._seated else {}
-        reseated = set(spans)
+    def rows(self, placed: Mapping[str, int]) -> list[Rows]:
+        """The facts of each table, given each request's row. They are good until the next call."""
+        spans = self._reassign(placed) if self._came_or_went or placed != self._placed else {}
+        reassigned = set(spans)
         for request_id, span in self._grown.items():
-            if request_id in seated:
-                spans[seated[request_id]] = span
+            if request_id in placed:
+                spans[placed[request_id]] = span
         self._grown.clear()
         for index, rows in enumerate(self._tables):
-            rows.follow(spans, 2 * index, reseated)
+            rows.follow(spans, 2 * index, reassigned)
         return self._tables
 
-    def _reseat(self, seated: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
+    def _reassign(self, placed: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
         """Returns the spans of each row that has another request now, or none."""
-        moved = self._seated.items() ^ seated.items()
+        moved = self._placed.items() ^ placed.items()
         spans: dict[int, tuple[int, ...]] = {}
         for _, row in moved:
             self.tickets[row] = self._owners[row] = NO_REQUEST
             spans[row] = self._no_spans
         for request_id in self._came_or_went.union(dict(moved)):
-            if request_id in seated:
-                row = seated[request_id]
+            if request_id in placed:
+                row = placed[request_id]
                 numbers = self._numbers.get(request_id, (NO_REQUEST, NO_REQUEST))
                 self.tickets[row], self._owners[row] = numbers
                 spans[row] = self._spans.get(request_id, self._no_spans)
-        self._seated = dict(seated)
+        self._placed = dict(placed)
         self._came_or_went.clear()
-        height = max(seated.values(), default=-1) + 1
+        height = max(placed.values(), default=-1) + 1
         for rows in self._tables:
             rows.height = height
         return spans

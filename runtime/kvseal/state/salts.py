@@ -1,4 +1,4 @@
-"""The keys under which a scheduler takes a salt.
+"""A scheduler's check of a request's salt, under the present key or one just replaced.
 
 An emergency rotation can fall between a request's admission and its arrival here, too late for the
 gate to send it again. It goes on like one that was already running: the ledger knows its key to be
@@ -8,14 +8,29 @@ revoked, so it gets no hit and leaves nothing. Admission itself takes only the p
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from kvseal.core.boundary import LABEL_BYTES
 from kvseal.core.errors import InvalidSalt
 from kvseal.core.keyring import Keyring
 from kvseal.core.salt import Salt
-from kvseal.state.snapshot import RESERVED_LABEL
 
 # Enough to tokenize a request and fetch its media.
 GRACE_SECONDS = 60
+# The self-test's tenant, which no policy touches. A real label is a keyed hash.
+RESERVED_LABEL = "00" * LABEL_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A verified salt, and the identity key that signed it."""
+
+    salt: Salt
+    identity: bytes = field(repr=False)
+
+    @property
+    def tenant(self) -> str:
+        return self.salt.tenant_label
 
 
 class SaltVerifier:
@@ -30,8 +45,7 @@ class SaltVerifier:
         self._present = ring
         self._forget()
 
-    def verify(self, text: object) -> tuple[Salt, bytes] | None:
-        """The salt, and the identity key that signed it. None if it is refused."""
+    def verify(self, text: object) -> Holder | None:
         if self._present is None:
             return None
         self._forget()
@@ -40,7 +54,7 @@ class SaltVerifier:
                 salt = Salt.verify(text, ring, self._revision)
                 # The ledger never bars the self-test's tenant, so it has no grace.
                 if ring is self._present or salt.tenant_label != RESERVED_LABEL:
-                    return salt, ring.identity
+                    return Holder(salt, ring.identity)
         return None
 
     def _forget(self) -> None:

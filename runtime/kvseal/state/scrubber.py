@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvseal.core.errors import ConfigError
+from kvseal.state import device
 
 
 class _Lane(NamedTuple):
@@ -21,23 +22,21 @@ class _Lane(NamedTuple):
 
 
 class Scrubber:
-    """Each layer has blocks, or equal parts of blocks, as its first dimension.
+    """Zeroes blocks of one id space. A layer's first dimension counts blocks, or their parts.
 
     It zeroes memory and not values, so it covers any dtype, the padding within a block, and layers
     that overlay each other. On a GPU its work is queued on the current stream, with no waiting.
     """
 
     def __init__(self, layers: Sequence[torch.Tensor], blocks: int) -> None:
-        self.device = layers[0].device if layers else torch.device("cpu")
-        if any(layer.device != self.device for layer in layers):
-            raise ConfigError("a KV pool on more than one device is refused: it cannot be scrubbed")
+        self._device = device.at(layers[0].device if layers else torch.device("cpu"))
         self.blocks = blocks
         memory = {layer.untyped_storage().data_ptr(): _bytes_under(layer) for layer in layers}
         # Each is [lanes, blocks, bytes]. An engine's pool usually makes just one.
         self._spans = list(_spans(list(_lanes(layers, blocks)), memory, blocks))
         self._words = list(map(_in_words, self._spans))
         self._zero: Callable[[list[int]], None]
-        self._zero = self._zero_on_host if self.device.type == "cpu" else self._zero_on_device
+        self._zero = self._zero_on_device if self._device.queues else self._zero_on_host
 
     def zero(self, blocks: list[int]) -> None:
         if blocks:
@@ -51,14 +50,6 @@ class Scrubber:
         """One flag, on the pool's device, so that the caller chooses when to wait for it."""
         flags = [span[:, block].any() for span in self._spans]
         return torch.stack(flags).any() if flags else torch.tensor(False)
-
-    def covers(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor begins inside the pool."""
-        return any(
-            0 <= tensor.data_ptr() - lane.data_ptr() < lane.nbytes
-            for span in self._spans
-            for lane in span
-        )
 
     def adopt(self, zero: Callable[[list[int]], None]) -> bool:
         """Use an engine's own zeroer if it proves to cover a block. The pool must be unused."""
@@ -84,14 +75,9 @@ class Scrubber:
         return [(np.arange(len(span))[:, None], span.numpy()) for span in self._words]
 
     def _zero_on_device(self, blocks: list[int]) -> None:
-        index = to_device(torch.tensor(blocks), self.device)
+        index = self._device.upload(blocks)
         for span in self._words:
             span.index_fill_(1, index, 0)
-
-
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, or the copy would wait for all that the stream has yet to do."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _in_words(span: torch.Tensor) -> torch.Tensor:

@@ -2,17 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Self
 
-from kvseal.core.boundary import LABEL_BYTES
 from kvseal.core.errors import ConfigError
 from kvseal.core.keyring import Keyring
 from kvseal.core.pod import Pod
 from kvseal.core.policy import Policy
-from kvseal.core.salt import Salt
-
-# The self-test's tenant, which no policy touches. A real label is a keyed hash.
-RESERVED_LABEL = "00" * LABEL_BYTES
+from kvseal.state.salts import RESERVED_LABEL, Holder
 
 
 class Cause(StrEnum):
@@ -37,31 +32,32 @@ ORDERED = frozenset({Cause.PURGED, Cause.DISABLED, Cause.REVOKED})
 
 @dataclass(frozen=True)
 class PolicySnapshot:
-    """With no ring, a file did not load, and nothing may be kept until it does."""
+    """The policy, keyring and epoch of one moment. With no ring, nothing may be kept."""
 
     policy: Policy
     ring: Keyring | None = field(repr=False)
     epoch_number: int
 
     @classmethod
-    def read(cls, pod: Pod, now: float) -> Self:
+    def read(cls, pod: Pod, now: float) -> "PolicySnapshot":
         try:
             # The policy first: whoever is shown its digest may count on a keyring as new as it.
             policy = pod.policy()
             return cls(policy, pod.ring(), int(now // policy.epoch))
         except ConfigError:
-            return cls(UNREADABLE, None, 0)
+            return NOTHING_ALLOWED
 
     def same_as(self, other: "PolicySnapshot") -> bool:
-        """By identity, which is quick: a mounted file gives one object until it changes."""
+        """Whether nothing has changed. A mounted file gives one object until it does."""
         files = self.policy is other.policy and self.ring is other.ring
         return files and self.epoch_number == other.epoch_number
 
-    def bar(self, salt: Salt, identity: bytes) -> Cause | None:
-        """Why nothing may be kept for a salt that was signed under `identity`, if that is so."""
+    def bar(self, holder: Holder) -> Cause | None:
+        """Why nothing may be kept for a holder, if that is so."""
+        salt = holder.salt
         if salt.tenant_label == RESERVED_LABEL:
             return None
-        if self.ring is None or identity != self.ring.identity:
+        if self.ring is None or holder.identity != self.ring.identity:
             return Cause.REVOKED
         own = self.policy.for_label(self.ring, salt.tenant_label)
         if salt.generation < own.generation:
@@ -72,4 +68,5 @@ class PolicySnapshot:
         return None if 0 <= salt.bucket - self.epoch_number <= 1 else Cause.EPOCH
 
 
-UNREADABLE = Policy(enabled=False, batching="PerBoundary")
+# Before the files have been read, and while either does not load.
+NOTHING_ALLOWED = PolicySnapshot(Policy(enabled=False, batching="PerBoundary"), None, 0)

@@ -7,68 +7,42 @@ are litter that an earlier request left. A stray is one that the row's request w
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from kvseal.state.owners import Owners
-from kvseal.state.plan import NULL_BLOCK
-from kvseal.state.rows import Entry, Numbers, Rows
-from kvseal.state.scrubber import to_device
+from kvseal.state.device import Device
+from kvseal.state.guard import Stray, Strays
+from kvseal.state.owners import DeviceOwners, Numbers, Owners
+from kvseal.state.pools import NULL_BLOCK
+from kvseal.state.rows import Entry, Rows
 
-Stray = tuple[int, int, int]  # its row, its column and its block
-# On a GPU, the call waits for the answer.
-Strays = Callable[[], Iterable[Stray]]
 # A row with no more blocks is quicker to go through than NumPy is to start, with cold caches.
 SHORT = 64
-
-
-class Check(Protocol):
-    def changed_hands(self, blocks: Mapping[int, int]) -> None: ...
-
-    def confine(self, table: torch.Tensor, rows: Rows) -> Strays | None: ...
-
-
-class DeviceOwners:
-    """A copy of the blocks' owners on a device. Nothing here waits for that device."""
-
-    def __init__(self, owners: Owners, device: torch.device) -> None:
-        self._device = device
-        self._by_block = upload(owners.by_block, device)
-
-    def changed_hands(self, blocks: Mapping[int, int]) -> None:
-        index, owners = upload([list(blocks), list(blocks.values())], self._device)
-        self._by_block.index_copy_(0, index, owners)
-
-    def of(self, blocks: torch.Tensor) -> torch.Tensor:
-        return self._by_block[blocks.clamp(0, len(self._by_block) - 1)]
 
 
 class DeviceCheck:
     """One comparison of the whole table, queued on the device's stream with no waiting."""
 
-    def __init__(self, owners: Owners, device: torch.device) -> None:
+    def __init__(self, owners: Owners, device: Device) -> None:
         self._device = device
         self._owners = DeviceOwners(owners, device)
         self._rows: Numbers = np.empty(0, dtype=np.int64)
-
-    def changed_hands(self, blocks: Mapping[int, int]) -> None:
-        self._owners.changed_hands(blocks)
 
     def confine(self, table: torch.Tensor, rows: Rows) -> Strays:
         used = table[: rows.height, : rows.width]
         facts = np.stack([rows.owners, rows.starts, rows.stops])[:, : rows.height, None]
         if not np.array_equal(facts[0], self._rows):
-            self._rows, self._by_row = facts[0], upload(facts[0], self._device)
+            self._rows, self._by_row = facts[0], self._device.upload(facts[0])
         blocks = used.clone()
         foreign = self._owners.of(blocks) != self._by_row
         used.masked_fill_(foreign, NULL_BLOCK)
 
         def strays() -> Iterable[Stray]:
-            starts, stops = upload(facts[1:], self._device)
-            columns = torch.arange(blocks.size(1), device=self._device)
+            starts, stops = self._device.upload(facts[1:])
+            columns = torch.arange(blocks.size(1), device=blocks.device)
             at = (foreign & _would_be_used(blocks, columns, starts, stops)).nonzero(as_tuple=True)
             return zip(at[0].tolist(), at[1].tolist(), blocks[at].tolist(), strict=True)
 
@@ -89,8 +63,9 @@ class HostCheck:
         self._changed_hands: list[int] = []
         self._compared: tuple[list[bytearray], list[memoryview]] = [], []  # the rows in use
         self._layout: tuple[int, int] | None = None
+        owners.listeners.append(self._note_changes)
 
-    def changed_hands(self, blocks: Mapping[int, int]) -> None:
+    def _note_changes(self, blocks: Mapping[int, int]) -> None:
         self._changed_hands += filter(self._views[1].__getitem__, blocks)
 
     def confine(self, table: torch.Tensor, rows: Rows) -> Strays | None:
@@ -182,10 +157,6 @@ class HostCheck:
         return np.frombuffer(b"".join(self._passed[row] for row in which), dtype=np.int32)
 
 
-def upload(numbers: object, device: torch.device) -> torch.Tensor:
-    return to_device(torch.from_numpy(np.array(numbers, dtype=np.int64)), device)
-
-
 def _would_be_used(blocks: Any, columns: Any, starts: Any, stops: Any) -> Any:
-    """The null block is a stray too, within a span: two requests could meet in it."""
+    """Which entries a request would use. Null ones count too: two requests could meet there."""
     return (columns < stops) & ((blocks != NULL_BLOCK) | (columns >= starts))

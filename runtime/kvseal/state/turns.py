@@ -13,13 +13,14 @@ class Waiting(NamedTuple):
 
 
 class BoundaryRoundRobin:
-    """Steps go round. Places in the batch, and memory, go by arrival once they are scarce.
+    """Gives steps to boundaries in turn. Scarce places in the batch, and memory, go by arrival.
 
     A request that found no room in its own turn bars later ones until it has started. Otherwise a
     stream of another boundary's small requests could keep it out for ever.
     """
 
     def __init__(self) -> None:
+        self.turn: str | None = None
         self._order: dict[str, None] = {}
         self._unplaced: Waiting | None = None
 
@@ -28,16 +29,21 @@ class BoundaryRoundRobin:
         if self._unplaced and self._unplaced not in waiting:
             self._unplaced = None
         ready = dict.fromkeys(active)
-        ready |= {one.boundary: None for one in waiting if self.admits(one.arrival)}
+        ready |= {one.boundary: None for one in waiting if self._admits(one.arrival)}
         # Newcomers go last, so that a stream of them cannot keep the others from their turns.
         order = [boundary for boundary in self._order if boundary in ready]
         order += [boundary for boundary in ready if boundary not in self._order]
         self._order = dict.fromkeys(order[1:] + order[:1])
-        return order[0] if order else None
+        self.turn = order[0] if order else None
+        return self.turn
 
-    def admits(self, arrival: float) -> bool:
+    def may_start(self, boundary: str, arrival: float) -> bool:
+        return boundary == self.turn and self._admits(arrival)
+
+    def _admits(self, arrival: float) -> bool:
         return self._unplaced is None or arrival <= self._unplaced.arrival
 
     def end(self, unplaced: Iterable[Waiting]) -> None:
-        """`unplaced` has this turn's boundary's requests that are still waiting."""
+        """End the turn, given the requests that still wait for room."""
+        unplaced = [one for one in unplaced if one.boundary == self.turn]
         self._unplaced = min(filter(None, (self._unplaced, *unplaced)), default=None)

@@ -8,7 +8,8 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.sglang.batching import Batching
-from kvseal.engines.sglang.scheduler import BEAMS, STOPPED
+from kvseal.engines.sglang.scheduler import BEAMS
+from kvseal.engines.sglang.tracker import STOPPED
 from tests.sglang.inside.core import ENV, RIGHT, WRONG, tokens
 from tests.vllm.mounts import signed
 

@@ -56,7 +56,7 @@ def _left_empty(core):
     core.drain()
     core.follow(enabled=False)
     core.step(2)
-    held, states = core.held(), core.scheduler._ledger.states()
+    held, states = core.held(), core.scheduler.supervisor.ledger.states()
     core.follow()
     core.forget()
     assert (held, states["clean"]) == (set(), sum(states.values())), states

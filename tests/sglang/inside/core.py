@@ -24,7 +24,7 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 
 from kvseal.core.pod import Pod
 from kvseal.engines.sglang import process
-from kvseal.engines.sglang.link import Call
+from kvseal.engines.sglang.control import TimedCall
 from kvseal.state.snapshot import PolicySnapshot
 from tests.vllm import mounts
 
@@ -138,7 +138,7 @@ class Core:
     def tick(self, seconds=0):
         """One turn of the loop, which begins with the heartbeat."""
         self.now += seconds
-        self._inbox.append(messages.SetInternalStateReq(server_args=Call("tick", self.now)))
+        self._inbox.append(messages.SetInternalStateReq(server_args=TimedCall("tick", self.now)))
         self.step()
         return self._status
 

@@ -17,7 +17,7 @@ from sglang.srt.mem_cache.pool_host import base, mha, mla
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvseal.core.errors import ConfigError
-from kvseal.engines.sglang.offload.staging import Staging
+from kvseal.engines.sglang.offload.host_pool import HostPool
 
 PAGE, SLOTS, LAYERS, SECRET = 4, 32, 2, 7.0
 ON_CPU = {"layer_num": LAYERS, "device": "cpu", "enable_memory_saver": False}
@@ -99,9 +99,9 @@ def test_stock_hicache_leaves_a_transfers_kv_in_its_device_staging_buffers(pools
 
 
 def test_device_staging_buffers_are_zeroed_after_each_transfer(pools):
-    staging = Staging(pools.host)
+    host = HostPool(pools.host)
     for _ in range(2):
-        arrived = staging.by_page[staging.pages(pools.write_back())].view(torch.float16)
+        arrived = host.staging.by_page[host.pages(pools.write_back())].view(torch.float16)
         assert (arrived == SECRET).all()
         assert not any(buffer.any() for buffer in pools.buffers)
 
@@ -119,7 +119,7 @@ def test_they_are_zeroed_on_the_transfers_stream_before_its_end_is_recorded(pool
     timing = mock.patch.object(
         l2_transfer, "make_timing_event_pair", return_value=(torch.cpu.Event(), end, False)
     )
-    Staging(pools.host)
+    HostPool(pools.host)
     with timing, Watching():
         pools.write_back()
     stream = pools.engine.device_to_host_stream
@@ -131,7 +131,7 @@ def test_a_transfer_that_fails_half_way_leaves_nothing_staged(pools):
         Pools.copy(pools, *args)
         raise MemoryError
 
-    Staging(pools.host)
+    HostPool(pools.host)
     pools.copy = copy_and_fail
     # A CPU's streams cannot be waited for.
     waiting = mock.patch.object(torch.cpu.Stream, "synchronize", create=True)
@@ -141,10 +141,10 @@ def test_a_transfer_that_fails_half_way_leaves_nothing_staged(pools):
 
 
 def test_device_staging_buffers_are_zeroed_at_shutdown(pools):
-    staging = Staging(pools.host)
+    host = HostPool(pools.host)
     for buffer in pools.buffers:
         buffer.fill_(SECRET)
-    staging.zero_all()
+    host.zero_all()
     assert not pools.is_staged()
 
 
@@ -155,7 +155,7 @@ def test_device_staging_buffers_are_zeroed_at_shutdown(pools):
 )
 def test_a_device_buffer_that_kvseal_does_not_know_stops_the_start_by_name(pools, holding):
     pools.host.a_new_view = holding(pools.layers[0][1:])
-    Staging(pools.host)
+    HostPool(pools.host)
     pools.host.a_new_buffer = holding(torch.zeros(4))
-    with pytest.raises(ConfigError, match=r"PoolHost\.a_new_buffer, a device buffer"):
-        Staging(pools.host)
+    with pytest.raises(ConfigError, match=r"holds host\.a_new_buffer"):
+        HostPool(pools.host)

@@ -36,6 +36,7 @@ def lend_backend(core, monkeypatch):
         stock = type(manager).process_req_with_grammar.__get__(manager)
         monkeypatch.setattr(manager, "process_req_with_grammar", stock)
         monkeypatch.setattr(scheduler, "grammars", Grammars(manager, lambda: core.now))
+        monkeypatch.setattr(scheduler.supervisor, "followers", [scheduler.grammars.cache.follow])
         core.tick()
 
 

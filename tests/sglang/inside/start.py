@@ -3,15 +3,16 @@
 import argparse
 import contextlib
 import gc
+import importlib
 import logging
 import re
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import sglang
+import torch
 import zmq
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
@@ -22,8 +23,10 @@ from transformers import AutoTokenizer
 
 from kvseal import Keyring
 from kvseal.core.errors import ConfigError
+from kvseal.engines.patches import UNCACHED
 from kvseal.engines.sglang import intake, pool, process, resolved
 from kvseal.engines.sglang.offload import keys
+from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 from tests.sglang.inside import core
 from tests.sglang.inside.core import tokens
@@ -81,14 +84,23 @@ def test_a_model_that_kvseal_cannot_guard_is_refused():
 
 
 def test_a_pool_that_may_keep_more_than_kvseal_finds_is_refused(stock):
-    allocator = stock.scheduler.token_to_kv_pool_allocator
-    assert refusal(pool.scrubber, allocator) == ""
+    runner = stock.scheduler.tp_worker.model_runner
+    allocator = runner.token_to_kv_pool_allocator
+    assert refusal(pool.find, runner) == ""
     for part in (allocator, allocator.get_kvcache()):
         known, part.__class__ = type(part), type("Other", (type(part),), {})
-        assert "needs Other" in refusal(pool.scrubber, allocator)
+        assert "needs Other" in refusal(pool.find, runner)
         part.__class__ = known
     with mock.patch.object(type(part), "is_quantized_kv_cache", True, create=True):
-        assert "--kv-cache-dtype" in refusal(pool.scrubber, allocator)
+        assert "--kv-cache-dtype" in refusal(pool.find, runner)
+
+
+def test_a_buffer_that_nobody_has_reviewed_stops_the_start_by_name(stock):
+    runner = stock.scheduler.tp_worker.model_runner
+    holders = {"runner": runner, "pool": runner.token_to_kv_pool, "rows": runner.req_to_token_pool}
+    for name, holder in holders.items():
+        with mock.patch.object(holder, "scales", [torch.ones(4)], create=True):
+            assert f"holds {name}.scales[0]" in refusal(pool.find, runner)
 
 
 def test_sglang_does_not_start_if_our_code_is_missing_from_the_schedulers_process():
@@ -109,7 +121,8 @@ def test_one_tenants_messages_and_tool_patterns_are_not_kept_for_the_next():
         return any(message in str(key) for cache in caches for key in cache)
 
     def caches():
-        functions = (getattr(sys.modules[f.__module__], f.__name__) for f in intake.REMEMBERING)
+        rows = [row for row in API_SERVER.rows if row.reason == UNCACHED]
+        functions = (getattr(importlib.import_module(row.owner), row.name) for row in rows)
         return {hasattr(one, "cache_info") for one in functions}
 
     assert (kept("Zebra "), caches()) == (True, {True})
@@ -161,11 +174,13 @@ def test_a_stock_pool_that_runs_out_prints_the_cached_lengths(stock, printed_as_
 
 
 def test_the_name_of_a_page_in_the_store_never_changes():
-    keys.follow(Keyring.load(Path(__file__).parents[2] / "golden" / "keyring.json"))
+    keys.follow(
+        SimpleNamespace(ring=Keyring.load(Path(__file__).parents[2] / "golden/keyring.json"))
+    )
     salt = "01" + "ab" * 8 + "00" * 7 + "03" + "00" * 7 + "09" + "cd" * 16 + "ef" * 16
     prompt = SimpleNamespace(raw_token_ids=lambda: range(8))
     names = keys._chain.extend(prompt, keys._chain.seed(None, salt), 4)
-    found, fingerprint = keys.parse(names[1])
+    found, (_, fingerprint) = keys.parse(names)
     assert (found.tenant_label, found.generation, found.bucket) == ("ab" * 8, 3, 9)
     assert fingerprint.hex() == "fa9c7b0025b46db1f26dd2354bc1d4f10656aa6f71d837cf85da38fe8af470bb"
     assert "ef" * 16 not in names[1]

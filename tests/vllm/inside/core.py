@@ -8,7 +8,6 @@ import operator
 import os
 import time
 from collections import defaultdict, deque
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,7 +30,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.vllm import connector, launcher, worker
-from kvseal.engines.vllm.offload import mover, planner
+from kvseal.transfer import mover, planner
 from tests.vllm import mounts
 
 BLOCK = 32
@@ -227,7 +226,7 @@ class Core:
         if store:
             self._connect(settings)
         if sealed:
-            self._attach(blocks, len(groups))
+            self._attach()
 
     def _connect(self, settings):
         cache = self.scheduler.kv_cache_config
@@ -242,16 +241,16 @@ class Core:
         layouts = {(0, 0): own.get_handshake_metadata()}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(layouts)
 
-    def _attach(self, blocks, tables):
-        board = self.scheduler.board
+    def _attach(self):
+        supervisor = self.scheduler.supervisor
         for one in self.workers:
             with mock.patch.multiple(
                 worker,
                 has_kv_transfer_group=lambda one=one: one.connector,
                 get_kv_transfer_group=lambda one=one: one.connector,
             ):
-                worker.Extension.kvseal_attach(one, board.path, board.shape, blocks, tables)
-        Path(board.path).unlink()
+                worker.Extension.kvseal_attach(one, supervisor.acks, supervisor.pools)
+        supervisor.acks.joined()
 
     def add(self, *args, **kwargs):
         return self.submit(request(*args, **kwargs))
@@ -309,6 +308,6 @@ class Core:
 
     def settle(self):
         """What the heartbeat does to an idle engine."""
-        self.scheduler.tick()
+        self.scheduler.answer("tick")
         self.drain()
-        return self.scheduler.tick()
+        return self.scheduler.answer("tick")

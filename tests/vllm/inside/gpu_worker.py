@@ -123,11 +123,11 @@ def test_the_runner_has_a_zeroer_that_takes_block_ids_and_launches_one_kernel(mo
     assert not methods & {"synchronize", "item", "cpu", "tolist"}
 
 
-def test_a_steps_orders_survive_the_way_to_a_worker():
+def test_a_steps_plan_survives_the_way_to_a_worker():
     core = Core(False)
     core.run("a", SECRET)
     sent, writer = core.steps[0], MessageQueue(n_reader=1, n_local_reader=1)
     reader = MessageQueue.create_from_handle(writer.export_handle(), rank=0)
     writer.enqueue(sent)
-    assert sent.kvseal_plan.grants
+    assert sent.kvseal_plan.changes["kv"].grants
     assert reader.dequeue(timeout=60).kvseal_plan == sent.kvseal_plan

@@ -70,10 +70,10 @@ def test_an_idle_core_drops_its_grammars(change):
     compilations(core, "a")
     cache = core.scheduler.grammars.cache
     cache._clock = lambda: time.monotonic() + 61
-    core.scheduler.tick()
+    core.scheduler.answer("tick")
     assert len(cache) == 1
     mounts.set_policy(ENV, **change)
-    core.scheduler.tick()
+    core.scheduler.answer("tick")
     assert len(cache) == 0
 
 
@@ -120,12 +120,12 @@ def test_a_grammar_that_went_round_its_trial_is_refused(monkeypatch):
 
 def test_a_tool_parser_remembers_no_tenants_schemas():
     def caches():
-        module = sys.modules.get(side_caches._TOOL_GRAMMARS)
+        module = sys.modules.get("vllm.parser.response_template_grammar")
         return (
             [one for one in vars(module).values() if hasattr(one, "cache_info")] if module else []
         )
 
-    if found := importlib.util.find_spec(side_caches._TOOL_GRAMMARS):
+    if found := importlib.util.find_spec("vllm.parser.response_template_grammar"):
         importlib.import_module(found.name)
     assert bool(caches()) == (vllm.__version_tuple__ >= (0, 35))
     side_caches.forget_tools()

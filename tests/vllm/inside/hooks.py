@@ -1,45 +1,29 @@
 """A release that has moved what kvseal hooks does not start, and says what is missing."""
 
-import inspect
-
 import pytest
-from vllm.multimodal.inputs import MultiModalFeatureSpec
-from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager, backend_outlines
+import vllm
 
-from kvseal.engines.vllm import resolved, scheduler
-from tests.conformance.renaming import rename_field
+from kvseal.engines.grammars.patches import REHEARSAL, XGRAMMAR
+from kvseal.engines.patches import Patch
+from kvseal.engines.vllm import patches, resolved
+from tests.conformance.moving import each_row_stops_the_start, tables_in
 from tests.vllm.inside.core import Core, config, refusal
 
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (StructuredOutputManager, "grammar_init"),
-        (backend_outlines, "get_outlines_cache"),
-        (Scheduler, "update_from_output"),
-    ],
-)
-def test_a_function_that_has_moved_stops_the_start_by_name(monkeypatch, owner, name):
-    for base in owner.__mro__ if inspect.isclass(owner) else [owner]:
-        if name in vars(base):
-            monkeypatch.delattr(base, name)
-    assert name in refusal(Core, False)
+# Each is of one release alone.
+ABSENT = patches.RUNNER_V1 if vllm.__version_tuple__ >= (0, 35) else patches.TOOL_PARSERS
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (EncoderCacheManager, "freeable"),
-        (MultiModalFeatureSpec, "identifier"),
-        *((Request, name) for name in scheduler.REQUEST_FIELDS),
-    ],
-)
-def test_a_field_that_has_moved_stops_the_start_by_name(monkeypatch, owner, name):
-    rename_field(monkeypatch, owner, name)
-    assert name in refusal(Core, False)
+def test_each_row_that_is_missing_or_has_another_signature_stops_the_start_by_name():
+    for table in {*tables_in(patches), XGRAMMAR, REHEARSAL} - {ABSENT}:
+        each_row_stops_the_start(table)
+
+
+@pytest.mark.parametrize("name", ["SCHEDULER", "GRAMMARS", "WORKER", "RUNNER_V2", "CONNECTOR"])
+def test_a_core_does_not_start_until_each_of_its_tables_is_verified(monkeypatch, name):
+    table = getattr(patches, name)
+    monkeypatch.setattr(table, "rows", [Patch("vllm", "moved(self)", "needs it"), *table.rows])
+    monkeypatch.setattr(table, "_verified", False)
+    assert "vllm.moved(self) is missing" in refusal(Core, False, store=True)
 
 
 def test_a_switch_for_cascade_attention_under_another_name_stops_the_start(monkeypatch):

@@ -228,14 +228,14 @@ def test_what_a_window_had_left_is_no_violation_when_its_request_has_since_begun
     core.depth = 5
     plant_once(core.worker, "long", 16)
     core.step()
-    assert scheduler.board.collect(core.steps[-1].kvseal_plan.step)
+    assert scheduler.supervisor.acks.collect(core.steps[-1].kvseal_plan.step)
     scheduler._preempt_request(scheduler.running.pop(), 0.0)
-    scheduler.ledger.condemn(range(1, 17), Cause.EXPIRED)
+    scheduler.supervisor.ledger.spaces["kv"].condemn(range(1, 17), Cause.EXPIRED)
     core.step()
     assert (long.status, long.num_computed_tokens) == (RequestStatus.RUNNING, BLOCK - 1)
     core.depth = 1
     core.step(4)
-    assert scheduler.tick()["fault"] is None
+    assert scheduler.answer("tick")["fault"] is None
 
 
 def test_a_step_that_went_round_the_check_stops_the_engine():
@@ -246,7 +246,7 @@ def test_a_step_that_went_round_the_check_stops_the_engine():
 
 def test_a_scrub_that_does_not_work_is_a_fault_and_no_policy_is_confirmed_after_it():
     core = Core(False)
-    with mock.patch.object(core.worker._kvseal._scrubber, "_zero"):
+    with mock.patch.object(core.worker._kvseal.guard.scrubbers["kv"], "_zero"):
         core.run("a", SECRET)
     status = core.settle()
     assert status["fault"] == "audit: a zeroed block did not read back as zero"
@@ -273,7 +273,7 @@ def test_a_pooling_request_that_is_stopped_gets_an_error_that_spares_the_api_pro
 def test_batches_are_logged_by_id_and_digest_at_debug_level():
     core = Core(False)
     core.add("a", SECRET, "acme")
-    with logged("kvseal.engines.vllm.scheduler", logging.DEBUG) as lines:
+    with logged("kvseal.state.supervisor", logging.DEBUG) as lines:
         core.run("b", OTHER, "zephyr")
     assert lines == [f"batch 1: {' '.join(sorted([digest('acme'), digest('zephyr')]))}"]
 
@@ -304,7 +304,7 @@ def test_a_crowded_engine_gives_right_answers_and_no_block_ever_has_two_tenants(
                 mounts.set_policy(
                     ENV, scrub=scrub, batching=batching, enabled=chance.random() < 0.8
                 )
-                core.scheduler.tick()
+                core.scheduler.answer("tick")
             core.step()
             blocks = [block for tokens in ranges.values() for block in core.holding(tokens)]
             assert len(blocks) == len(set(blocks))
@@ -316,5 +316,9 @@ def test_a_crowded_engine_gives_right_answers_and_no_block_ever_has_two_tenants(
         mounts.set_policy(ENV, generation=1)
         core.settle()
         assert (core.kv.any(), core.settle()["fault"]) == (False, None)
-        assert core.scheduler.ledger.states()["clean"] == core.pool.get_num_free_blocks() == 13
+        assert (
+            core.scheduler.supervisor.ledger.states()["clean"]
+            == core.pool.get_num_free_blocks()
+            == 13
+        )
         mounts.set_policy(ENV)

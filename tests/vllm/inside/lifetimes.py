@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from kvseal import Keyring
 from kvseal.core.policy import TenantPolicy
-from kvseal.engines.vllm import endings
+from kvseal.engines.vllm import finish_reasons
 from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, request
 from tests.vllm.inside.isolation import OTHER, SECRET
 from tests.vllm.mounts import salt_of, set_policy
@@ -58,9 +58,8 @@ def test_a_stop_string_is_not_taken_for_an_abort():
     core = Core(False)
     core.add("stopped", SECRET, max_tokens=50)
     core.step(3)
-    processor = SimpleNamespace(process_outputs=lambda: SimpleNamespace(reqs_to_abort=["stopped"]))
-    endings.note_stop_strings(processor)
-    aborts = processor.process_outputs().reqs_to_abort
+    processed = SimpleNamespace(reqs_to_abort=["stopped"])
+    aborts = finish_reasons.note_stop_strings(lambda: processed).reqs_to_abort
     core.scheduler.finish_requests(aborts, RequestStatus.FINISHED_ABORTED)
     assert core.run("again", SECRET) == len(TAIL)
 
@@ -99,10 +98,10 @@ def test_a_purge_waits_for_work_in_flight_and_says_so(asynchronous):
     status = {"policy": digest, "staleCached": 2, "staleHeld": 3, "blocksPurged": 0}
     label = salt_of(ENV, "acme").tenant_label
     status |= {"staleHeldByTenant": {label: 3}, "blocksPurgedByTenant": {}, "fault": None}
-    assert core.scheduler.tick() == status
+    assert core.scheduler.answer("tick") == status
     core.step(3)
     status |= {"staleCached": 0, "blocksPurged": 2, "blocksPurgedByTenant": {label: 2}}
-    assert core.scheduler.tick() == status
+    assert core.scheduler.answer("tick") == status
     status |= {"staleHeld": 0, "staleHeldByTenant": {}}
     assert core.settle() == status | {"blocksPurged": 5, "blocksPurgedByTenant": {label: 5}}
     assert core.tokens["busy"] == [RIGHT] * 10
@@ -127,7 +126,7 @@ def test_requests_under_the_switch_do_not_keep_it_from_being_confirmed():
     core = Core(False)
     core.add("a", SECRET, max_tokens=20)
     core.step(2)
-    assert core.scheduler.tick()["staleHeld"] == 0
+    assert core.scheduler.answer("tick")["staleHeld"] == 0
 
 
 def test_a_rotation_keeps_the_cache_and_a_new_identity_key_empties_it():
@@ -204,7 +203,7 @@ def test_a_request_that_vllm_lets_into_anothers_step_is_stopped():
     set_policy(ENV, batching="PerBoundary")
     core = Core(False)
     core.add("a", SECRET, "a")
-    with mock.patch.object(core.scheduler._batching, "_may_start", return_value=True):
+    with mock.patch.object(core.scheduler._batching, "may_start", return_value=True):
         core.run("b", OTHER, "b")
     assert core.endings == {"a": "length", "b": "error"}
 

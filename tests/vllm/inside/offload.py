@@ -27,7 +27,7 @@ def test_another_core_loads_the_saved_blocks_into_the_right_places(asynchronous)
 def test_a_failed_load_is_recomputed_and_saved_again(asynchronous):
     Core(asynchronous, store=True).run("a", SECRET)
     core = Core(asynchronous, store=True)
-    with mock.patch.object(core.worker.connector._entries, "get_many", return_value=[None, None]):
+    with mock.patch.object(core.worker.connector._entries, "get_run", return_value=[]):
         assert (core.run("a", SECRET), saved(core), core.tokens["a"]) == (len(SECRET), 2, [RIGHT])
 
 
@@ -66,9 +66,9 @@ def test_a_purge_waits_for_a_save_that_is_still_on_its_way():
     while "a" not in core.endings:
         core.step()
     set_policy(ENV, generation=1)
-    core.scheduler.tick()
+    core.scheduler.answer("tick")
     core.step(2)
-    held = core.scheduler.tick()["staleHeld"]
+    held = core.scheduler.answer("tick")["staleHeld"]
     sent.set()
     assert (held, core.settle()["staleHeld"]) == (1, 0)
 
@@ -125,5 +125,5 @@ def test_a_crash_would_log_no_salt_and_nothing_of_a_transfer():
 
 
 def test_the_connector_refuses_a_model_that_is_not_all_full_attention():
-    assert "SlidingWindowManager" in refusal(Core, False, store=True, windows=[64])
+    assert "mixes kinds of attention" in refusal(Core, False, store=True, windows=[64])
     assert "mixes kinds of attention" in refusal(Core, False, store=True, windows=[0, 64])

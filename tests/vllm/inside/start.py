@@ -5,18 +5,18 @@ import functools
 import json
 import logging
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from vllm import SamplingParams, envs
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.input_processor import InputProcessor
 
 from kvseal import Keyring
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines.vllm import admission, launcher, resolved, server, settings, worker
+from kvseal.engines.vllm import admission, launcher, resolved, server, settings
 from tests.vllm import mounts
 from tests.vllm.inside.core import (
     ENV,
@@ -110,22 +110,40 @@ def test_the_scheduler_checks_the_config_for_itself():
     assert "--load-format" in refusal(Core, False, load_config__load_format="dummy")
 
 
-def test_a_hook_that_vllm_has_moved_is_named():
-    moved = property(lambda scheduler: scheduler.somewhere_else)
-    with mock.patch.object(Scheduler, "_handle_blocked_waiting_request", moved):
-        assert "scheduler lacks a hook" in refusal(Core, False)
+def test_a_hook_that_a_runner_lacks_is_named():
+    moved = property(lambda runner: runner.somewhere_else)
     with mock.patch.object(Runner, "prepare_attn", moved):
         assert "worker lacks a hook" in refusal(Core, False)
 
 
+def with_runner(change):
+    """Why a core does not start, once its runner has been changed."""
+    make = Runner.__init__
+    with mock.patch.object(Runner, "__init__", lambda *args: make(*args) or change(args[0])):
+        return refusal(Core, False)
+
+
 def test_a_layer_with_state_outside_the_pool_is_refused_by_name():
-    runner = Runner(9, [0])
-    runner.compilation_config.static_forward_context["draft"] = mock.Mock(kv_cache=[torch.ones(9)])
-    assert "the layer draft is refused" in refusal(worker._scrubber, runner, 9)
+    def add_layer(runner):
+        layer = SimpleNamespace(kv_cache=[torch.ones(9)])
+        runner.compilation_config.static_forward_context["draft"] = layer
+
+    assert "holds kv_cache[draft][0]" in with_runner(add_layer)
+
+
+def test_a_buffer_that_nobody_has_reviewed_stops_the_start_by_name():
+    def adding(name):
+        return lambda runner: setattr(runner, name, SimpleNamespace(last=torch.ones(9)))
+
+    assert with_runner(adding("sampler")) is None
+    assert "holds runner.memory.last" in with_runner(adding("memory"))
 
 
 def test_a_pool_with_room_for_more_blocks_than_the_scheduler_has_is_refused():
-    assert "not where vLLM says" in refusal(worker._scrubber, Runner(18, [0]), 9)
+    def double(runner):
+        runner.kv_caches = [torch.cat([runner.kv] * 2)]
+
+    assert "not where vLLM says" in with_runner(double)
 
 
 def serve(engine, verification, **changes):
@@ -133,9 +151,10 @@ def serve(engine, verification, **changes):
         server.AsyncLLM.__init__(engine, config(**changes))
 
     with (
-        mock.patch.object(server.AsyncLLM, "__init__", return_value=None),
+        mock.patch.object(server.AsyncLLM, "__init__", autospec=True, return_value=None),
         mock.patch.object(server, "vllm_main", side_effect=main),
-        mock.patch.object(server, "_take_sigterm_back"),
+        mock.patch.object(server, "AsyncEngineArgs"),
+        mock.patch.object(server, "OutputProcessor"),
         mock.patch.object(server.Watch, "start"),
     ):
         return refusal(server.serve, [], Pod.from_env(), verification)

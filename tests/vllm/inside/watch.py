@@ -11,10 +11,10 @@ from kvseal import Keyring
 from kvseal.core.pod import Pod
 from kvseal.engines.api.watch import Watch
 from kvseal.engines.launch import fatal
-from kvseal.engines.vllm import admission, control
-from kvseal.engines.vllm.link import Link
+from kvseal.engines.vllm import admission
+from kvseal.engines.vllm.control import Control
 from kvseal.state import metrics
-from kvseal.state.guard import RankGuard
+from kvseal.state.table_guard import TableGuard
 from tests.vllm import mounts
 from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, request
 from tests.vllm.inside.isolation import OTHER, SECRET, plant_once
@@ -38,12 +38,9 @@ class Engine:
         self.before_step()
         self.core.step()
 
-    async def call_utility_all_async(self, name):
+    async def call_utility_all_async(self, _, call):
         self.step()
-        if name == "kvseal_attach":
-            tables = len(self.scheduler.kv_cache_config.kv_cache_groups)
-            return [{"tables": tables, "block": self.scheduler.block_size, "caching": True}]
-        return [getattr(control, name.removeprefix("kvseal_"))(self)]
+        return [self.scheduler.answer(call)]
 
     async def add_request(self, name, prompt, params, data_parallel_rank):
         self.before_request(
@@ -82,7 +79,7 @@ def watched(engine, *changes):
         return [metrics.SELF_TESTS.labels(result)._value.get() for result in RESULTS]
 
     async def watch_runs():
-        watch = Watch(Link(engine), Pod.from_env(), mock.Mock(changed_files=list))
+        watch = Watch(Control(engine), Pod.from_env(), mock.Mock(changed_files=list))
         watch._interval = 0.05
         admission.guard(engine, watch)
         watch.start()
@@ -189,7 +186,8 @@ def test_an_engine_that_ignores_the_salt_fails_the_self_test():
 
 
 def test_an_engine_that_never_hits_fails_the_self_test():
-    engine = Engine(Core(False, cache_config__enable_prefix_caching=False))
+    engine = Engine(core := Core(False))
+    core.scheduler.kv_cache_manager.enable_caching = False
     assert watched(engine) == [failed("a repeated prompt got no hit in its own boundary")]
 
 
@@ -197,7 +195,7 @@ def test_a_scrubber_that_stops_working_on_one_rank_fails_the_next_run():
     core = Core(False, parallel_config__world_size=2)
 
     def disable():
-        core.workers[1]._kvseal._scrubber._zero = mock.Mock()
+        core.workers[1]._kvseal.guard.scrubbers["kv"]._zero = mock.Mock()
 
     assert watched(Engine(core), disable) == [PASSED, failed("a purged block was not zeroed")]
 
@@ -210,7 +208,7 @@ def test_a_scrubber_that_zeroes_the_wrong_memory_fails_the_self_test():
 
 def test_a_worker_that_checks_no_table_fails_the_self_test():
     with mock.patch.object(
-        RankGuard, "check", autospec=True, side_effect=lambda own, *_: own.skip()
+        TableGuard, "check", autospec=True, side_effect=lambda own, *_: own.skip()
     ):
         assert watched(Engine(Core(False))) == [failed("a worker's block table was not checked")]
 
@@ -219,7 +217,7 @@ def test_a_violation_puts_the_engine_out_of_service_though_the_self_test_would_p
     engine = Engine(core := Core(False))
 
     async def violate():
-        watch = Watch(Link(engine), Pod.from_env(), mock.Mock(changed_files=list))
+        watch = Watch(Control(engine), Pod.from_env(), mock.Mock(changed_files=list))
         admission.guard(engine, watch)
         watch.start()
         async with asyncio.timeout(60):

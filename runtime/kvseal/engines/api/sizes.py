@@ -33,7 +33,7 @@ def refusal(request: dict[str, Any]) -> str | None:
             "the grammar, tools and lists of tokens are copied for each sequence, and may come to "
             f"{MAX_COPIED_BYTES >> 20} MiB in all; lower n, or send fewer prompts at once"
         )
-    return next((reason for one in settings for reason in _too_long(one)), None)
+    return next((reason for one in (request, *settings) for reason in _too_long(one)), None)
 
 
 def _too_long(settings: dict[str, Any]) -> Iterator[str]:

@@ -14,10 +14,12 @@ from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
+from kvseal.engines.api.store_state import StoreState
+from kvseal.engines.contract import EngineControl, Failed
 from kvseal.engines.launch import fatal, self_test
 from kvseal.engines.launch.launcher import self_test_seconds
 from kvseal.engines.launch.logs import Redaction
-from kvseal.engines.launch.self_test import Core, Failed, Inconclusive, Link
+from kvseal.engines.launch.self_test import Core, Inconclusive
 from kvseal.engines.launch.verification import Verification
 from kvseal.state import metrics
 from kvseal.state.report import Status
@@ -33,14 +35,19 @@ PATIENCE_SECONDS = 900
 
 class Watch:
     def __init__(
-        self, link: Link, pod: Pod, verification: Verification, redaction: Redaction | None = None
+        self,
+        control: EngineControl,
+        pod: Pod,
+        verification: Verification,
+        redaction: Redaction | None = None,
     ) -> None:
         """`redaction` is installed at the last moment before a request can be admitted."""
         self.pod = pod
-        self._link = link
+        self._control = control
         self._verification = verification
         self._redaction = redaction
         self._interval = self_test_seconds()
+        self._store = StoreState(pod)
         self._cores: list[Status] = []
         self._passed = False
         self._failure: str | None = None
@@ -49,6 +56,7 @@ class Watch:
 
     def start(self) -> None:
         self._task = asyncio.get_running_loop().create_task(self._run())
+        self._store.start()
         # A thread of its own, because a volume can hang.
         threading.Thread(target=self._watch_files, name="kvseal-files", daemon=True).start()
 
@@ -81,22 +89,23 @@ class Watch:
             "blocksPurged": sum(core["blocksPurged"] for core in cores),
             "blocksPurgedByTenant": _summed(core["blocksPurgedByTenant"] for core in cores),
             "changedFiles": self._changed_files,
+            "store": self._store.state,
             "fault": self.fault,
         }
 
     async def _run(self) -> None:
         try:
-            cores = await self._link.attach()
+            cores = await self_test.attach(self._control)
             await asyncio.gather(self._beat(), self._test_on_schedule(cores))
         except Exception as error:
             self._passed, self._cores = False, []
             # A core that is stopping or dead fails every call, and the engine then stops by itself.
-            if not self._link.is_stopping(error):
+            if not self._control.is_stopping(error):
                 fatal.interrupt(error)
 
     async def _beat(self) -> None:
         while True:
-            self._cores = await self._link.ask("tick")
+            self._cores = await self._control.ask("tick")
             metrics.FAULT.set(self.fault is not None)
             await asyncio.sleep(BEAT_SECONDS)
 
@@ -112,7 +121,7 @@ class Watch:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 for core in cores:
-                    await self_test.run(self._link, self.pod, core)
+                    await self_test.run(self._control, self.pod, core)
         except Failed as error:
             self._failure = f"self-test: {error}"
             log.error("the self-test failed, and the engine is out of service: %s", error)
@@ -120,7 +129,7 @@ class Watch:
         except Exception as error:
             # An engine that has passed may turn a request away when it is full.
             excused = self._passed or isinstance(error, Inconclusive | TimeoutError)
-            if not excused or self._link.is_stopping(error):
+            if not excused or self._control.is_stopping(error):
                 raise
             why = error if isinstance(error, Inconclusive) else type(error).__name__
             log.warning("the self-test was inconclusive, and will be run again: %s", why)

@@ -4,31 +4,20 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvseal.core.salt import Salt
-from kvseal.state.snapshot import UNREADABLE, PolicySnapshot
+from kvseal.state.salts import Holder
+from kvseal.state.snapshot import NOTHING_ALLOWED, PolicySnapshot
 
 T = TypeVar("T")
 # What an entry takes beside its value, so that a flood of empty ones is bounded too.
 ENTRY_BYTES = 1024
 
 
-@dataclass(frozen=True)
-class Holder:
-    """A verified salt, and the identity key that signed it."""
-
-    salt: Salt
-    identity: bytes = field(repr=False)
-
-    @property
-    def tenant(self) -> str:
-        return self.salt.tenant_label
-
-    def slot(self, key: Hashable) -> Hashable:
-        """It leaves the bucket out, because a boundary's conversations are in two at once."""
-        return self.identity, self.salt.boundary_digest, self.salt.generation, key
+def slot_of(holder: Holder, key: Hashable) -> Hashable:
+    """An entry's place. It has no bucket, because a boundary's conversations are in two at once."""
+    return holder.identity, holder.salt.boundary_digest, holder.salt.generation, key
 
 
 @dataclass(slots=True)
@@ -48,7 +37,7 @@ class BoundaryCache(Generic[T]):
     def __init__(self, max_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_bytes = max_bytes
         self._clock = clock
-        self._snapshot = PolicySnapshot(UNREADABLE, None, 0)
+        self._snapshot = NOTHING_ALLOWED
         self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()  # the longest unused first
         self._bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -59,7 +48,7 @@ class BoundaryCache(Generic[T]):
     def get(self, holder: Holder, key: Hashable) -> T | None:
         with self._lock:
             self._expire()
-            entry = self._entries.get(slot := holder.slot(key))
+            entry = self._entries.get(slot := slot_of(holder, key))
             if entry is None or not self._may_keep(holder):
                 return None
             entry.used_at = self._clock()
@@ -69,7 +58,7 @@ class BoundaryCache(Generic[T]):
     def put(self, holder: Holder, key: Hashable, value: T, size: int) -> None:
         size += ENTRY_BYTES
         with self._lock:
-            slot = holder.slot(key)
+            slot = slot_of(holder, key)
             if slot in self._entries or size > self._max_bytes or not self._may_keep(holder):
                 return
             self._entries[slot] = _Entry(value, size, holder, self._clock())
@@ -89,9 +78,7 @@ class BoundaryCache(Generic[T]):
 
     def _may_keep(self, holder: Holder) -> bool:
         snapshot = self._snapshot
-        return snapshot.policy.scrub == "Deferred" and not snapshot.bar(
-            holder.salt, holder.identity
-        )
+        return snapshot.policy.scrub == "Deferred" and not snapshot.bar(holder)
 
     def _expire(self) -> None:
         due = self._clock() - self._snapshot.policy.ttl

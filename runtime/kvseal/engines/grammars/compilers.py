@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvseal.engines.grammars import quiet
-from kvseal.engines.patches import replace
+from kvseal.engines.grammars.patches import XGRAMMAR
 
 SAMPLE_ONE_IN = 32
 
@@ -17,10 +17,8 @@ def install() -> None:
     from xgrammar import GrammarCompiler
 
     quiet.install()
-    create = GrammarCompiler.__init__
 
-    @functools.wraps(create)
-    def create_uncached(compiler: Any, tokenizer_info: Any, **settings: Any) -> None:
+    def create_uncached(create: Any, compiler: Any, tokenizer_info: Any, **settings: Any) -> None:
         def renew(vocabulary: Any = tokenizer_info) -> Any:
             fresh = object.__new__(GrammarCompiler)
             create(fresh, vocabulary, **settings)
@@ -30,7 +28,7 @@ def install() -> None:
         compiler.kvseal_renew = renew
         compiler.kvseal_sample = functools.cache(lambda: _sample(tokenizer_info))
 
-    replace(GrammarCompiler, "__init__", create_uncached)
+    XGRAMMAR.wrap(GrammarCompiler, "__init__", create_uncached)
 
 
 def private(backend: Any) -> Any:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvseal.engines.grammars import metrics
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache
+from kvseal.state.salts import Holder
 
 CACHE_BYTES = 512 << 20
 

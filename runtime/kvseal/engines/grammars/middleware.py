@@ -15,12 +15,13 @@ from kvseal.core.salt import Salt
 from kvseal.engines.api import admission
 from kvseal.engines.api.admission import BAD_SALT, App, Message, Receive, Send
 from kvseal.engines.grammars import compilers, rehearsal, trial, verdicts
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache
 from kvseal.engines.grammars.fork_server import ForkServer, ServerGone
 from kvseal.engines.grammars.outline import Document, has_grammar
 from kvseal.engines.grammars.trial import Compiler, Grammar
 from kvseal.engines.grammars.verdicts import Answered, Queue, Refused, Verdicts
 from kvseal.engines.launch import fatal
+from kvseal.state.salts import Holder
 from kvseal.state.snapshot import PolicySnapshot
 
 SWEEP_SECONDS = 0.2

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvseal.engines.grammars import metrics
-from kvseal.engines.patches import replace
+from kvseal.engines.grammars.patches import XGRAMMAR
 
 TENANT_STEP_SECONDS = 0.5
 # A matcher's pace is a moving average of its CPU time in a step, over about this many.
@@ -25,7 +25,7 @@ def install() -> None:
 
     # Each step fills one mask, so that is where the average moves on.
     for name, kept in (("fill_next_token_bitmask", 1 - 1 / STEPS), ("accept_token", 1)):
-        replace(GrammarMatcher, name, timed(getattr(GrammarMatcher, name), kept))
+        XGRAMMAR.replace(GrammarMatcher, name, timed(getattr(GrammarMatcher, name), kept))
 
 
 def timed(

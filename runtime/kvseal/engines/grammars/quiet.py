@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvseal.engines.patches import replace, require
+from kvseal.engines.grammars.patches import XGRAMMAR
 
 GOOD, FAILED = 0, 4  # of std::ios_base::iostate
 
@@ -46,11 +46,10 @@ class _Cerr:
 def install() -> None:
     from xgrammar import Grammar, GrammarCompiler
 
-    require(Grammar, "from_json_schema", "from_regex", "from_structural_tag")
-    require(GrammarCompiler, "compile_json_schema", "compile_regex", "compile_structural_tag")
+    XGRAMMAR.verify()
     muted: Callable[[Any], Any] = _Cerr().muted()
     for kind, prefix in ((Grammar, "from_"), (GrammarCompiler, "compile_")):
         for name in [name for name in vars(kind) if name.startswith(prefix)]:
             quiet = muted(getattr(kind, name))
             is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
-            replace(kind, name, staticmethod(quiet) if is_static else quiet)
+            XGRAMMAR.replace(kind, name, staticmethod(quiet) if is_static else quiet)

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kvseal.engines.api.admission import App, Message, replaying
-from kvseal.engines.patches import replace
+from kvseal.engines.grammars.patches import REHEARSAL
 
 _grammars: ContextVar[list[list[Any]]] = ContextVar("grammars")
 
@@ -42,7 +42,7 @@ class Stage:
         self._scope = {"app": lifespan["app"], "state": lifespan.get("state", {})}
         # The children share it, and epoll's state is the kernel's, so they would share that too.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        replace(ThreadPoolExecutor, "submit", _run_at_once)
+        REHEARSAL.replace(ThreadPoolExecutor, "submit", _run_at_once)
         _count_nothing()
 
     def rehearse(self, path: str, request: dict[str, Any]) -> dict[str, Any]:
@@ -100,4 +100,4 @@ def _count_nothing() -> None:
 
         write_value = close = __init__
 
-    replace(values, "MmapedDict", Nowhere)
+    REHEARSAL.replace(values, "MmapedDict", Nowhere)

@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 from kvseal.engines.grammars import metrics
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache, slot_of
 from kvseal.engines.grammars.fork_server import Killed
 from kvseal.engines.grammars.outline import Document, digest, outline, shape
 from kvseal.engines.grammars.trial import Grammar
+from kvseal.state.salts import Holder
 
 CACHE_BYTES = 32 << 20
 TRIALS_AT_ONCE = 6
@@ -76,7 +77,7 @@ class Verdicts:
         """Raises Refused or Answered, unless it is safe for the API process to read."""
         outlined = outline(request)
         key = digest([path, shape(outlined)])
-        async with self._queue.alone(self._holder.slot(key)):
+        async with self._queue.alone(slot_of(self._holder, key)):
             if self._recall(key) is not None:
                 return
             played = await self._run({"path": path, "request": outlined})
@@ -89,7 +90,7 @@ class Verdicts:
     async def try_grammar(self, grammar: Grammar) -> Grammar:
         """Raises Refused, or returns the fields that the engine's validation set."""
         key = digest(grammar)
-        async with self._queue.alone(self._holder.slot(key)):
+        async with self._queue.alone(slot_of(self._holder, key)):
             if (verdict := self._recall(key)) is None:
                 verdict = await self._run({"grammar": grammar})
                 metrics.TRIALS.labels("invalid" if "error" in verdict else "passed").inc()

@@ -6,18 +6,16 @@ each rank reads those blocks for it, just before the zeroing and just after.
 
 import asyncio
 import secrets
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from kvseal.core.boundary import DIGEST_BYTES
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.core.salt import Salt
+from kvseal.engines.contract import EngineControl, Failed
 from kvseal.state.report import Evidence
-from kvseal.state.snapshot import RESERVED_LABEL, PolicySnapshot
-
-
-class Failed(KvsealError):
-    """The engine does not keep a promise."""
+from kvseal.state.salts import RESERVED_LABEL
+from kvseal.state.snapshot import PolicySnapshot
 
 
 class Inconclusive(KvsealError):
@@ -34,43 +32,37 @@ class Core(NamedTuple):
     caches: bool
 
 
-class Link(Protocol):
-    """What the self-test and the watch need of an engine."""
-
-    async def attach(self) -> list[Core]:
-        """Put a sentry on every rank."""
-
-    async def ask(self, call: str) -> list[Any]:
-        """Each core's answer to `tick` (a Status), `evidence` or `purge_reserved`."""
-
-    async def send(self, core: Core, tokens: list[int], salt: str) -> int | None:
-        """How many were cached, or None for a kind of request that never looks. Raises Failed."""
-
-    def is_stopping(self, error: Exception) -> bool:
-        """Whether a call failed because the engine is on its way out."""
+async def attach(control: EngineControl) -> list[Core]:
+    """Put a guard on every rank, and learn what each core needs for a hit."""
+    cores, room = [], control.longest_prompt
+    for number, answer in enumerate(await control.ask("attach")):
+        caches = 0 < answer["hit_tokens"] < room
+        tokens = answer["hit_tokens"] + 1 if caches else min(8, room)
+        cores.append(Core(number, tokens, answer["has_blocks"], caches))
+    return cores
 
 
-async def run(link: Link, pod: Pod, core: Core) -> None:
+async def run(control: EngineControl, pod: Pod, core: Core) -> None:
     snapshot = PolicySnapshot.read(pod, now=0)
-    before = await _purged(link, core)
+    before = await _purged(control, core)
     try:
-        hits = await _hits(link, pod, core)
+        hits = await _hits(control, pod, core)
     except Exception:
         if snapshot.ring is None or not snapshot.same_as(PolicySnapshot.read(pod, now=0)):
             raise Inconclusive("the keyring or the policy changed, or does not load") from None
         raise
-    _judge(core, hits, before, await _purged(link, core))
+    _judge(core, hits, before, await _purged(control, core))
 
 
-async def _hits(link: Link, pod: Pod, core: Core) -> list[int | None]:
-    """The last hit is the control: it shows that there was something for the other to hit."""
+async def _hits(control: EngineControl, pod: Pod, core: Core) -> list[int | None]:
+    """The hits of three prompts. The last shows that the second had something to hit."""
     # Signed once: under a new identity key the control is then refused, where it would miss.
     ring, revision = pod.ring(), pod.provenance.revision
     digests = (secrets.token_hex(DIGEST_BYTES) for _ in range(2))
     one, other = (Salt(RESERVED_LABEL, 0, 0, digest).sign(ring, revision) for digest in digests)
     tokens = [10 + at % 50 for at in range(core.prompt_tokens)]
     salts = [one, other, one] if core.caches else [one]
-    return [await link.send(core, tokens, salt) for salt in salts]
+    return [await control.send(core.number, tokens, salt) for salt in salts]
 
 
 def _judge(core: Core, hits: list[int | None], before: Evidence, after: Evidence) -> None:
@@ -92,10 +84,10 @@ def _rose(before: list[int], after: list[int]) -> bool:
     return all(new > old for old, new in zip(before, after, strict=True))
 
 
-async def _purged(link: Link, core: Core) -> Evidence:
+async def _purged(control: EngineControl, core: Core) -> Evidence:
     while True:
-        evidence: Evidence = (await link.ask("evidence"))[core.number]
+        evidence: Evidence = (await control.ask("evidence"))[core.number]
         if evidence["settled"]:
             return evidence
-        await link.ask("purge_reserved")
+        await control.ask("purge_reserved")
         await asyncio.sleep(0.02)

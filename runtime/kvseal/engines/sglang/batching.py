@@ -8,27 +8,41 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kvseal.state.turns import BoundaryRoundRobin, Waiting
+from sglang.srt.managers.scheduler import AddReqResult
+
+from kvseal.engines.contract import Supervisor, Waiting
+from kvseal.engines.patches import nothing
+from kvseal.engines.sglang.patches import SCHEDULER
 
 
 def boundary(request: Any) -> str:
-    return str(request.kvseal.salt.boundary_digest)
+    return str(request.kvseal.holder.salt.boundary_digest)
 
 
 class Batching:
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._turns = BoundaryRoundRobin()
-        self.turn: str | None = None
+    def __init__(self, scheduler: Any, supervisor: Supervisor, adder: type) -> None:
+        self._scheduler, self._turns = scheduler, supervisor.turns
         self._borrowed = False
+        may_start = self._may_start
+
+        class InTurn(adder):  # type: ignore[misc]
+            def add_one_req(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+                if not may_start(request):
+                    return AddReqResult.CONTINUE
+                return super().add_one_req(request, *args, **kwargs)
+
+            def preempt_to_schedule(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+                return may_start(request) and super().preempt_to_schedule(request, *args, **kwargs)
+
+        self.adder = SCHEDULER.subclass(InTurn)
 
     def prefill(self, running: Any, plan: Callable[[Any], Any]) -> Any:
         """Begins a turn. Returns SGLang's plan, or None if no prompt may be read in it."""
         scheduler, chunked = self._scheduler, self._scheduler.chunked_req
         started = [*running.reqs, *filter(None, [chunked])]
-        self.turn = self._turns.begin(map(boundary, started), _waiting(scheduler.waiting_queue))
+        turn = self._turns.begin(map(boundary, started), _waiting(scheduler.waiting_queue))
         # SGLang goes on with a prompt that it has begun in any step that reads a prompt.
-        if chunked and boundary(chunked) != self.turn:
+        if chunked and boundary(chunked) != turn:
             planned = None
         else:
             mixes, scheduler.is_mixed_chunk = scheduler.is_mixed_chunk, False
@@ -37,21 +51,21 @@ class Batching:
         # One that waits for the store does not lack room, and must not hold the others up.
         fetching = scheduler.tree_cache.ongoing_prefetch
         ready = (one for one in scheduler.waiting_queue if one.cache_request_handle not in fetching)
-        self._turns.end(one for one in _waiting(ready) if one.boundary == self.turn)
+        self._turns.end(_waiting(ready))
         return planned
 
-    def may_start(self, request: Any) -> bool:
-        return boundary(request) == self.turn and self._turns.admits(request.kvseal.arrival)
+    def _may_start(self, request: Any) -> bool:
+        return self._turns.may_start(boundary(request), request.kvseal.arrival)
 
     def decode(self, running: Any, make_room: Callable[[Any], Any]) -> Any:
         """This turn's part of the running batch, ready for its step."""
-        running.prepare_for_decode = lambda: None
+        SCHEDULER.replace(running, "prepare_for_decode", nothing)
         try:
             if make_room(running) is None:
                 return None
         finally:
             del running.prepare_for_decode
-        own = [at for at, request in enumerate(running.reqs) if boundary(request) == self.turn]
+        own = [at for at, one in enumerate(running.reqs) if boundary(one) == self._turns.turn]
         if not own:
             return None
         part = copy.copy(running)
@@ -62,7 +76,7 @@ class Batching:
         return part
 
     def give_back(self, part: Any) -> None:
-        """Call it once any batch has been launched."""
+        """Put a turn's part back in the running batch. Call it once any batch is launched."""
         if self._borrowed:
             self._borrowed, rest = False, self._scheduler.running_batch
             self._scheduler.running_batch = whole = copy.copy(part)

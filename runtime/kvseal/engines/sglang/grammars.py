@@ -11,18 +11,20 @@ from sglang.srt.constrained.reasoner_grammar_backend import (
 )
 from sglang.srt.constrained.xgrammar_backend import XGrammarGrammar
 
+from kvseal.engines.contract import Holder
 from kvseal.engines.grammars import compilers, compiling, pace
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache
 from kvseal.engines.grammars.compiling import Compilations, Compiled
 from kvseal.engines.grammars.outline import digest
-from kvseal.engines.patches import replace, require
+from kvseal.engines.patches import nothing
+from kvseal.engines.sglang.patches import SCHEDULER
 
 # llguidance does not say. This is what SGLang counts for one of its grammars.
 UNKNOWN_BYTES = 1 << 20
 
 
 class Grammars:
-    """A hit goes through SGLang's grammar queue like a miss, though it is ready at once.
+    """A scheduler's grammars. A hit goes through SGLang's queue like a miss, but at once.
 
     The ranks agree there on which requests are ready. So they take the same steps even if their
     caches differ, as they may: each fills its own from a thread.
@@ -30,25 +32,21 @@ class Grammars:
 
     def __init__(self, manager: Any, clock: Callable[[], float]) -> None:
         pace.install()
-        require(XGrammarGrammar, "matcher")
-        require(ReasonerGrammarObject, "grammar")
         self.cache: BoundaryCache[Any] = BoundaryCache(compiling.CACHE_BYTES, clock)
         self._compilations = Compilations(self.cache)
         self._holder: Holder | None = None
-        self._process = manager.process_req_with_grammar
-        replace(manager, "process_req_with_grammar", self._process_as_its_holder)
+        SCHEDULER.wrap(manager, "process_req_with_grammar", self._process_as_its_holder)
         if (backend := manager.grammar_backend) is not None:
-            require(backend, "_init_value_dispatch")
-            replace(backend, "get_cached_or_future_value", self._matcher)
-            replace(backend, "set_cache", lambda *_: None)
+            SCHEDULER.replace(backend, "get_cached_or_future_value", self._matcher)
+            SCHEDULER.replace(backend, "set_cache", nothing)
         self._backend = backend
 
-    def _process_as_its_holder(self, request: Any) -> bool:
+    def _process_as_its_holder(self, process: Callable[[Any], Any], request: Any) -> bool:
         if not hasattr(request, "kvseal"):
             return False  # it has no salt, and is refused next
-        self._holder = Holder(request.kvseal.salt, request.kvseal.identity)
+        self._holder = request.kvseal.holder
         try:
-            return bool(self._process(request))
+            return bool(process(request))
         finally:
             self._holder = None
 
@@ -79,7 +77,7 @@ class Grammars:
 def too_slow(requests: Iterable[Any]) -> list[str]:
     """The ids of those whose grammars must end, by this rank's clock."""
     return pace.too_slow(
-        (request.rid, request.kvseal.salt.tenant_label, grammar.matcher)
+        (request.rid, request.kvseal.holder.tenant, grammar.matcher)
         for request in requests
         if isinstance(grammar := _innermost(request.grammar), XGrammarGrammar)
     )

@@ -4,24 +4,9 @@ import json
 
 from kvseal.engines.launch import adapters, launcher
 from kvseal.engines.launch.launcher import Launch, Start
+from kvseal.engines.sglang.environment import BACKEND, ENV
 from kvseal.engines.sglang.settings import SGLANG
 
-ENV = {
-    "SGLANG_HOST_IP": "127.0.0.1",
-    # The gate reuses connections, and drops its idle ones long before this.
-    "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
-    # Its own check is a request with no salt. The self-test takes its place.
-    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-    # The default. Only so can one of its messages carry the terms to the schedulers.
-    "SGLANG_USE_PICKLE_IPC": "1",
-    # On by default only with CUDA. Without it, a row could be reused while it is being checked.
-    "SGLANG_ENABLE_WAR_BARRIER": "1",
-    # A request can rule every token out, and the sampler would then raise for the whole batch.
-    "SGLANG_SANITIZE_NAN_LOGITS": "1",
-    # A dump would hold every tenant's KV.
-    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
-    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
-}
 # The user's flags come after these, and so may change them.
 DEFAULTS = [
     # The ledger keeps a page as it does a block of vLLM's. One a token costs 16 times more.
@@ -29,7 +14,6 @@ DEFAULTS = [
     # Host memory only stages transfers. SGLang would pin more of it than the GPU has.
     "--hicache-ratio=0.1",
 ]
-BACKEND = "kvseal"
 STORAGE = {
     "backend_name": "kvseal",
     "module_path": "kvseal.engines.sglang.offload.storage",
@@ -84,7 +68,7 @@ def _own_args(launch: Launch) -> list[str]:
         "--disable-multimodal",
         "--enable-cache-report",
         "--enable-metrics",
-        *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/status"),
+        *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/"),
     ]
     if launch.pod.store_url:
         args += STORE_ARGS

@@ -11,19 +11,18 @@ from typing import Any
 from kvseal.core.errors import ConfigError
 from kvseal.engines.grammars import compilers
 from kvseal.engines.launch import fatal, logs
-from kvseal.engines.patches import replace
-from kvseal.engines.sglang.launcher import BACKEND
+from kvseal.engines.sglang.environment import BACKEND, RENDEZVOUS
+from kvseal.engines.sglang.patches import SCHEDULER
 from kvseal.engines.sglang.resolved import UNCHECKED
 from kvseal.engines.sglang.settings import SGLANG
 
-MEETING_PLACE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 # HiCache wants 10 GiB free beyond its pool, which here is only for staging. Few pods have that.
 SPARE_HOST_BYTES = 2**30
 
 
 def run(*args: Any, **kwargs: Any) -> None:
-    if MEETING_PLACE in os.environ:  # each data-parallel group has its own port, and so its file
-        os.environ[MEETING_PLACE] += f"-{args[1].nccl_port}"
+    if RENDEZVOUS in os.environ:  # each data-parallel group has its own port, and so its file
+        os.environ[RENDEZVOUS] += f"-{args[1].nccl_port}"
     with fatal.recording(), SGLANG.hooking("scheduler"):
         logs.configure()
         from sglang.srt.managers import scheduler
@@ -32,9 +31,9 @@ def run(*args: Any, **kwargs: Any) -> None:
 
         from kvseal.engines.sglang.scheduler import SealedScheduler
 
-        replace(scheduler, "Scheduler", SealedScheduler)
+        SCHEDULER.replace(scheduler, "Scheduler", SCHEDULER.subclass(SealedScheduler))
         register_radix_cache_backend(BACKEND, _radix_cache)
-        replace(host_pool, "HICACHE_HOST_MEMORY_RESERVE_BYTES", SPARE_HOST_BYTES)
+        SCHEDULER.replace(host_pool, "HICACHE_HOST_MEMORY_RESERVE_BYTES", SPARE_HOST_BYTES)
         compilers.install()
     scheduler.run_scheduler_process(*args, **kwargs)
 
@@ -46,8 +45,7 @@ def _radix_cache(context: Any) -> Any:
 
     if context.is_hybrid_ssm or context.is_hybrid_swa:
         raise ConfigError(f"a Mamba or hybrid model is refused: {UNCHECKED} its state")
-    # The one in Rust does not say which nodes it has split, locked or unlocked.
-    replace(context.params, "tree_core_backend", "python")
+    SCHEDULER.replace(context.params, "tree_core_backend", "python")
     if context.enable_hierarchical_cache:
         keys.install(context.server_args)
     return create_unified_radix_cache(context)

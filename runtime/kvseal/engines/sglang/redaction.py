@@ -3,6 +3,7 @@
 from sglang.srt.managers.req import Req
 
 from kvseal.engines.launch.logs import Redaction
+from kvseal.engines.sglang.patches import LOG
 
 REDACTION = Redaction(
     quoting_loggers=(
@@ -19,5 +20,4 @@ REDACTION = Redaction(
 
 def install() -> None:
     REDACTION.install()
-    # The watchdog prints a whole batch when a step hangs.
-    Req.__repr__ = lambda request: f"Req(rid={request.rid})"
+    LOG.replace(Req, "__repr__", lambda request: f"Req(rid={request.rid})")

@@ -1,24 +1,29 @@
 """What kvseal notes on each of SGLang's requests."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from kvseal.core.salt import Salt
-from kvseal.state.ledger import Ticket
+from kvseal.engines.contract import Holder, Ticket
 
 
 @dataclass(slots=True)
 class Admitted:
-    """It is the request's `kvseal`."""
+    """A request's `kvseal`."""
 
-    salt: Salt
-    identity: bytes = field(repr=False)
+    holder: Holder
     arrival: int
     ticket: Ticket | None = None
     """While it has a row of the table. A retraction ends one ticket, and its return is another."""
 
 
+def live(scheduler: Any) -> Iterator[Any]:
+    requests = itertools.chain(*scheduler.request_lists().values())
+    return (request for request in requests if hasattr(request, "kvseal"))
+
+
 def set_apart(request: Any) -> None:
-    """From now on it finds nothing in the tree or the store, and leaves nothing in either."""
+    """Have it find nothing in the tree or the store from now on, and leave nothing in either."""
     request.cache_salt = request._user_cache_salt = f"apart-{request.kvseal.arrival}"
     request.skip_radix_cache_insert = True

@@ -6,12 +6,8 @@ from typing import Any
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.settings import unsupported_by_store
+from kvseal.engines.sglang.settings import LOAD_FORMATS
 
-# The others make weights up, or take them from somewhere that is not the model's folder.
-LOAD_FORMATS = {
-    *("auto", "safetensors", "fastsafetensors", "instanttensor", "pt", "mistral", "layered"),
-    *("bitsandbytes", "sharded_state", "runai_streamer"),
-}
 UNCHECKED = "kvseal cannot yet check or scrub"
 
 

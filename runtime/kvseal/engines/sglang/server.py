@@ -13,8 +13,7 @@ from typing import Any
 import sglang
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints import engine, http_server
-from sglang.srt.environ import envs
-from sglang.srt.managers.tokenizer_manager import ServerStatus
+from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import kill_process_tree
@@ -22,14 +21,16 @@ from sglang.srt.utils import kill_process_tree
 from kvseal.core.errors import KvsealError
 from kvseal.engines.api import admission
 from kvseal.engines.api.admission import Message, Receive, Send
+from kvseal.engines.api.usage import Metering
 from kvseal.engines.api.watch import Watch
 from kvseal.engines.grammars.middleware import GrammarTrials
 from kvseal.engines.launch import fatal
 from kvseal.engines.launch.launcher import Start
-from kvseal.engines.patches import replace, require
-from kvseal.engines.sglang import intake, process, redaction, resolved, trials
-from kvseal.engines.sglang.launcher import ENV
-from kvseal.engines.sglang.link import Link
+from kvseal.engines.patches import nothing
+from kvseal.engines.sglang import intake, process, redaction, resolved, trials, usage
+from kvseal.engines.sglang.control import Control
+from kvseal.engines.sglang.environment import RENDEZVOUS
+from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 
 ROUTES = {
@@ -41,7 +42,7 @@ ROUTES = {
 
 
 class Admission(admission.Admission):
-    """SGLang flushes its cache, and more, for a mere GET. So each route starts closed."""
+    """Closes each route that is not listed: SGLang flushes its cache, and more, for a mere GET."""
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] not in ROUTES:
@@ -54,19 +55,18 @@ def serve(args: Sequence[str], start: Start) -> None:
     load_plugins()
     settings = prepare_server_args(list(args))
     with SGLANG.hooking("API server"):
-        # SGLang would pass over a variable that it had renamed. It reads this one by hand.
-        require(envs, *ENV.keys() - {"SGLANG_HOST_IP"}, process.MEETING_PLACE)
+        API_SERVER.verify()
         settings.resolve_once()
         resolved.check(resolving_view(settings), start.pod)
         _listen_on(start.socket_path)
         _guard(start)
         intake.install(start.adapters)
         trials.install()
-        # It would move the folder, and leave behind the metrics that are already in it.
-        replace(engine, "set_prometheus_multiproc_dir", lambda: None)
+        API_SERVER.wrap(TokenizerManager, "_init_req_state", usage.init_metered)
+        API_SERVER.replace(engine, "set_prometheus_multiproc_dir", nothing)
     # Or the ranks would meet at a TCP port on every address, which takes no key.
     meeting = tempfile.TemporaryDirectory(prefix="kvseal-ranks-")
-    os.environ[process.MEETING_PLACE] = f"file://{meeting.name}/group"
+    os.environ[RENDEZVOUS] = f"file://{meeting.name}/group"
     try:
         http_server.launch_server(
             settings,
@@ -96,10 +96,9 @@ def _listen_on(path: Path) -> None:
         path.chmod(0o666)
         return [listener]
 
-    replace(http_server, "_reserve_http_socket", lambda _: None)
-    replace(http_server, "_reserved_sockets", bind)
-    # It sends requests with no salt, to a TCP port that is not ours.
-    replace(http_server, "_wait_and_warmup", lambda **_: None)
+    API_SERVER.replace(http_server, "_reserve_http_socket", nothing)
+    API_SERVER.replace(http_server, "_reserved_sockets", bind)
+    API_SERVER.replace(http_server, "_wait_and_warmup", nothing)
 
 
 def _manager() -> Any:
@@ -108,24 +107,24 @@ def _manager() -> Any:
 
 def _guard(start: Start) -> None:
     app = http_server.app
-    lifespan = app.router.lifespan_context
     app.state.kvseal = None
     # The last is the outermost.
     app.add_middleware(GrammarTrials, compiler_of=lambda _: trials.Compiler(_manager()))
     app.add_middleware(Admission, watch_of=lambda _: app.state.kvseal)
+    app.add_middleware(Metering)
 
     @contextlib.asynccontextmanager
-    async def watched(*args: Any) -> AsyncIterator[None]:
+    async def watched(lifespan: Any, *args: Any) -> AsyncIterator[None]:
         async with lifespan(*args):
             manager = _manager()
             with fatal.recording(), SGLANG.hooking("API server"):
                 start.verification.finish()
-                app.state.kvseal = Watch(Link(manager, start.pod), start.pod, start.verification)
-                replace(manager, "server_status", ServerStatus.Up)
+                app.state.kvseal = Watch(Control(manager, start.pod), start.pod, start.verification)
+                API_SERVER.replace(manager, "server_status", ServerStatus.Up)
                 await manager.freeze_gc()
             # Not before, or it would hide why a start failed.
             redaction.install()
             app.state.kvseal.start()
             yield
 
-    app.router.lifespan_context = watched
+    API_SERVER.wrap(app.router, "lifespan_context", watched)

@@ -1,115 +1,84 @@
-"""One rank's steps: its sentry's work before each, and what all the ranks found in it."""
+"""One rank's guard, before each of SGLang's steps."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kvseal.engines.contract import FileAcks, Numbers, RankAcks, SlotGuard, Slots, StepPlan
 from kvseal.engines.launch import fatal
-from kvseal.state.acks import Board, Shape
-from kvseal.state.ledger import Ledger
-from kvseal.state.report import Violation
-from kvseal.state.rows import Numbers
-from kvseal.state.scrubber import Scrubber
-from kvseal.state.slots import SlotGuard, Step
+from kvseal.engines.sglang.tracker import PoolTracker
 
 # Two batches in flight, a scrub before each one's load, and as many again on a rank that is ahead.
 MOST_STEPS = 16
 
 
-def shared_board(group: Any, rows: int) -> Board:
+def shared_acks(group: Any, rows: int) -> RankAcks:
     # A request has at most one finding for what it reads, and one for what it writes.
-    shape = Shape(group.world_size, MOST_STEPS, 2 * rows)
-    made = None if group.rank_in_group else Board.create(shape)
-    board = Board(group.broadcast_object(made and made.path), shape)
+    made = None if group.rank_in_group else FileAcks(group.world_size, MOST_STEPS, 2 * rows)
+    acks: RankAcks = group.broadcast_object(made)
     group.barrier()
     if made:
-        Path(made.path).unlink()
-    return board
+        made.joined()
+    return acks
 
 
 class Steps:
-    """The sentry works on the model's stream: after the step before, which may still write a page
-    that has since been freed, and ahead of every kernel and load that follows.
+    """Runs the guard on the model's stream.
+
+    That is after the step before, which may still write a page that has since been freed, and
+    ahead of every kernel and load that follows.
     """
 
-    def __init__(
-        self, scheduler: Any, ledger: Ledger, scrubber: Scrubber, board: Board, rank: int
-    ) -> None:
-        self._scheduler = scheduler
-        self._ledger = ledger
-        self._scrubber = scrubber
-        self._board = board
-        self._guard = SlotGuard(rank, board, scrubber, scheduler.page_size)
-        # The scheduler's own violations in each step, or None for a step with no batch.
-        self._in_flight: deque[tuple[int, list[Violation] | None]] = deque()
+    def __init__(self, scheduler: Any, tracker: PoolTracker, guard: SlotGuard) -> None:
+        self._scheduler, self._tracker, self.guard = scheduler, tracker, guard
+        self._supervisor = tracker.supervisor
         self._requests: list[Any] = []
         self._numbers: Numbers = np.empty((2, 0), dtype=np.int64)
-        self.zero_pool()  # of what the warm-up wrote
+        guard.zero_all()
 
-    def check(
-        self, batch: Any, lengths: Numbers, new_tokens: Numbers, violations: list[Violation]
-    ) -> None:
-        if batch.forward_mode.is_extend() or batch.reqs != self._requests:
+    def check(self, batch: Any) -> None:
+        tracker, lengths, sound = self._tracker, batch.seq_lens_cpu.numpy(), []
+        tracker.settle()
+        if is_extend := batch.forward_mode.is_extend():
+            sound = [tracker.start(one) for one in batch.reqs if one.kvseal.ticket is None]
+        new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
+        if not all([*sound, tracker.claim(batch, lengths, new_tokens)]):
+            tracker.settle()
+        if is_extend or batch.reqs != self._requests:
             tickets = [request.kvseal.ticket for request in batch.reqs]
             rows = [[one.number for one in tickets], [one.owner.number for one in tickets]]
             self._requests, self._numbers = batch.reqs[:], np.array(rows)
-        table, (numbers, owners) = batch.req_to_token_pool.req_to_token, self._numbers
-        with self._begin(violations):
-            self._guard.check_slots(
-                Step(
-                    numbers,
-                    owners,
-                    lengths,
-                    new_tokens,
-                    table,
-                    batch.req_pool_indices,
-                    batch.out_cache_loc,
-                )
-            )
+        table = batch.req_to_token_pool.req_to_token
+        slots = Slots(lengths, new_tokens, table, batch.req_pool_indices, batch.out_cache_loc)
+        with self._begun(self._supervisor.plan_step(one.kvseal.ticket for one in batch.reqs)):
+            self.guard.check(self._numbers[0], self._numbers[1], [slots])
+
+    def confirm(self) -> None:
+        with fatal.recording():
+            self._supervisor.confirm_step()
 
     def scrub(self) -> None:
-        if self._ledger.has_work:
-            with self._begin(None):
-                self._guard.skip()
-            self._confirm_scrubs()
-
-    def confirm(self) -> tuple[int, list[Violation]]:
-        """The oldest batch has been computed. Returns its step, and the violations in it."""
-        step, violations = self._in_flight.popleft()
-        found = list(violations or ())
         with fatal.recording():
-            findings = self._board.collect(step)
-        for finding in findings:
-            if ticket := self._ledger.ticket_numbered(finding.ticket):
-                owner = self._ledger.owner_numbered(finding.owner)
-                found.append(Violation("worker", ticket, finding.block, owner))
-        self._ledger.confirm_step()
-        if violations is not None:
-            self._confirm_scrubs()
-        return step, found
+            self._supervisor.scrub(self._carry_out)
 
-    def forget_requests(self) -> None:
-        self._requests = []
+    def on_idle(self) -> None:
+        if self._tracker.unsettled:
+            self._tracker.settle()
+            self._requests = []
+        if self._supervisor.violated and self._scheduler.is_fully_idle():
+            self._tracker.free_orphans()
+        self.scrub()
 
-    def zero_pool(self) -> None:
-        device = self._scheduler.device_module
-        device.synchronize()
-        self._scrubber.zero_all()
-        device.synchronize()
-
-    def _confirm_scrubs(self) -> None:
-        while self._in_flight and self._in_flight[0][1] is None:
-            self.confirm()
+    def _carry_out(self, plan: StepPlan) -> None:
+        with self._begun(plan):
+            self.guard.skip()
 
     @contextlib.contextmanager
-    def _begin(self, violations: list[Violation] | None) -> Iterator[None]:
-        scheduler, plan = self._scheduler, self._ledger.close_step()
-        self._in_flight.append((plan.step, violations))
+    def _begun(self, plan: StepPlan) -> Iterator[None]:
+        scheduler = self._scheduler
         scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
         with scheduler.device_module.stream(scheduler.forward_stream):
-            self._guard.begin(plan)
+            self.guard.begin(plan)
             yield

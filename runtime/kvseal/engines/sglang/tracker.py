@@ -1,61 +1,57 @@
-"""Keeps the ledger in step with SGLang's allocator, its tree and its requests. A block is a page.
+"""Tells the supervisor what SGLang does with its pages, and does what the supervisor asks.
 
 SGLang keeps page numbers on the device, where each read is a wait. So the hooks only note what
 happens, and the notes are read together, once a step.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from http import HTTPStatus
 from typing import Any
 
 import torch
 from sglang.srt.managers.req_types import FINISH_ABORT
 
+from kvseal.engines.contract import NULL_BLOCK, Numbers, PoolSpec, RankAcks, Supervisor, Ticket
+from kvseal.engines.sglang import requests
+from kvseal.engines.sglang.patches import SCHEDULER
+from kvseal.engines.sglang.pool import SPACE
 from kvseal.engines.sglang.tree import Tree
-from kvseal.state.ledger import Ledger, Ticket
-from kvseal.state.plan import NULL_BLOCK
-from kvseal.state.report import Violation
-from kvseal.state.rows import Numbers
-from kvseal.state.snapshot import UNREADABLE, Cause, PolicySnapshot
+
+STOPPED = "kvseal stopped the request"
 
 
 class PoolTracker:
-    def __init__(
-        self, cache: Any, requests: Callable[[], Iterable[Any]], clock: Callable[[], float]
-    ) -> None:
-        self._allocator = allocator = cache.token_to_kv_pool_allocator
-        self._rows = rows = cache.req_to_token_pool
-        self.page_size: int = allocator.page_size
-        self.pages: int = allocator.size // self.page_size + 1
-        self.tree = Tree(cache, requests)
-        self.ledger = Ledger(
-            self.pages, PolicySnapshot(UNREADABLE, None, 0), self.tree.unindex, clock
-        )
+    """The supervisor's `SchedulerHooks`. A block is a page."""
+
+    def __init__(self, scheduler: Any, spec: PoolSpec, acks: RankAcks, **settings: Any) -> None:
+        self._scheduler, self._spec = scheduler, spec
+        self._allocator = allocator = scheduler.token_to_kv_pool_allocator
+        hit = 0 if scheduler.disable_radix_cache else spec.block_size
+        self.supervisor = Supervisor(self, [spec], acks, hit_tokens=hit, **settings)
+        self._pages = self.supervisor.ledger.spaces[SPACE]
+        self.tree = Tree(scheduler.tree_cache, self._pages, self._live)
         self._moves: list[tuple[bool, torch.Tensor]] = []  # whether they were taken, and which
-        self._ended: list[tuple[Ticket, Cause | None]] = []
-
-        self.suspect = False
-        """Since a violation, rows and nodes may name the null page in place of their own."""
-
-        self._paged = self.page_size > 1
+        self._ended: list[tuple[Ticket, Any]] = []  # with why, or None if it was retracted
+        self._paged = spec.block_size > 1
         self._gives_back = "_release_page_ids" if self._paged else "free"
         for name in ("alloc", "alloc_extend", "alloc_decode", self._gives_back):
-            setattr(allocator, name, self._noting_moves(getattr(allocator, name)))
-        self._free_row, rows.free = rows.free, self._end_ticket
+            SCHEDULER.wrap(allocator, name, self._note_moves)
+        SCHEDULER.wrap(scheduler.req_to_token_pool, "free", self._end_ticket)
 
     @property
     def unsettled(self) -> bool:
         return bool(self._moves or self._ended or self.tree.touched)
 
     def settle(self) -> None:
-        """Call it between SGLang's own calls, before and after anything is asked of the ledger."""
+        """Read the notes. Call it between SGLang's calls, before and after using the supervisor."""
         ended, self._ended = self._ended, []
-        for ticket, cause in ended:
-            if cause:
-                self.ledger.abandon(ticket, cause)
-            self.ledger.dismiss(ticket)
+        for ticket, reason in ended:
+            if reason is None:
+                self.supervisor.preempt(ticket)
+            self.supervisor.finish(ticket, aborted=isinstance(reason, FINISH_ABORT))
         self.read_moves()
         if self.tree.touched:
-            self.tree.settle(self.ledger)
+            self.tree.settle()
         if self.tree.sweep():
             self.read_moves()
 
@@ -64,75 +60,87 @@ class PoolTracker:
         for taken, numbers in moves:
             pages = numbers.tolist()
             if taken:
-                self.ledger.allocate(pages)
+                self._pages.allocate(pages)
             else:
-                self.ledger.allocate(self.tree.forget(pages))
-                self.ledger.release(dict.fromkeys(pages, False))
+                self._pages.allocate(self.tree.forget(pages))
+                self._pages.release(dict.fromkeys(pages, False))
 
-    def seat(self, request: Any) -> list[Violation]:
-        """A request starts, on whatever prefix the tree has found for it."""
-        own, size = request.kvseal, self.page_size
-        own.ticket = ticket = self.ledger.admit(request.rid, own.salt, own.identity)
-        row = self._rows.req_to_token[request.kv.req_pool_idx]
+    def start(self, request: Any) -> bool:
+        """Give a request its ticket, and claim the prefix that the tree has found for it."""
+        own, size = request.kvseal, self._spec.block_size
+        own.ticket = ticket = self.supervisor.admit(request.rid, own.holder, request)
+        if not request.retracted_stain:
+            hits = (
+                request.cached_tokens_device,
+                request.cached_tokens - request.cached_tokens_device,
+            )
+            self.supervisor.count_prompt(ticket, len(request.origin_input_ids), *hits)
+        row = self._scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
         prefix = [slot // size for slot in row[: request.prefix_len : size].tolist()]
-        violations = list(self._claim([(ticket, prefix)]))
-        if not violations:
-            self.ledger.share(prefix)
-        return violations
+        if sound := self.supervisor.claim(SPACE, [(ticket, prefix)]):
+            self._pages.share(prefix)
+        return sound
 
-    def claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers) -> list[Violation]:
-        """The pages that this step's tokens are the first to be written in."""
-        size, slots = self.page_size, batch.out_cache_loc
+    def claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers) -> bool:
+        """Claim the pages that this step's tokens are the first to be written in."""
+        size, slots = self._spec.block_size, batch.out_cache_loc
         skipped = (new_tokens - lengths) % size
         if not len(growing := (skipped < new_tokens).nonzero()[0]):
-            return []
+            return True
         stops, pages = new_tokens.cumsum(), (slots.cpu().numpy() // size).tolist()
         starts = stops - new_tokens + skipped
         runs = zip(growing.tolist(), starts[growing].tolist(), stops[growing].tolist(), strict=True)
-        claims = [
-            (batch.reqs[at].kvseal.ticket, pages[start:stop:size]) for at, start, stop in runs
-        ]
-        return list(self._claim(claims))
+        claims = [(batch.reqs[at].kvseal.ticket, pages[a:b:size]) for at, a, b in runs]
+        return self.supervisor.claim(SPACE, claims)
 
     def free_orphans(self) -> None:
-        """No request is running, so a page that is neither free nor in the tree was lost."""
+        """With no request running, free each page that is neither free nor in the tree."""
         free = self._allocator.free_pages
-        lost = {*range(1, self.pages)}.difference(free.tolist(), self.tree)
-        if lost:
+        if lost := {*range(1, self._spec.space.size)}.difference(free.tolist(), self.tree):
             getattr(self._allocator, self._gives_back)(free.new_tensor(sorted(lost)))
             self.read_moves()
 
-    def _claim(self, claims: list[tuple[Ticket, list[int]]]) -> Iterator[Violation]:
-        for ticket, foreign in self.ledger.claim_each(claims).items():
-            yield Violation("scheduler", ticket, foreign[0], self.ledger.owner_of(foreign[0]))
-            # If the tree led here, it would do so again for every retry.
-            self.ledger.condemn(foreign, Cause.VIOLATION)
+    # What the supervisor asks
 
-    def _noting_moves(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Should pages come from elsewhere in the list, their first claim is a violation."""
+    def unindex(self, space: str, blocks: Collection[int]) -> None:
+        self.tree.unindex(blocks)
 
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            before = self._allocator.free_pages
-            result = call(*args, **kwargs)
-            after = self._allocator.free_pages
-            if self.suspect:
-                after = self._allocator.free_pages = after[after != NULL_BLOCK]
-            if (taken := before.numel() - after.numel()) > 0:
-                self._moves.append((True, before[:taken]))
-            elif taken:
-                self._moves.append((False, after[:-taken] if self._paged else after[taken:]))
-            return result
+    def spoiled_by(self, ticket: Ticket) -> Mapping[str, list[int]]:
+        """All that it wrote: a long prompt's chunk is in the tree before its check is read."""
+        self.settle()
+        return ticket.written
 
-        return noting
+    def holds(self, ticket: Ticket, spoiled: Mapping[str, Set[int]]) -> bool:
+        self.settle()
+        return not ticket.ended and self.tree.holds_withdrawn(ticket.request)
 
-    def _end_ticket(self, request: Any) -> None:
-        self._free_row(request)
-        ticket, request.kvseal.ticket = request.kvseal.ticket, None
+    def stop(self, tickets: Sequence[Ticket]) -> None:
+        self.settle()
+        for request in [one for one in self._live() if one.kvseal.ticket in tickets]:
+            request.skip_radix_cache_insert = True
+            why = FINISH_ABORT(STOPPED, HTTPStatus.INTERNAL_SERVER_ERROR)
+            self._scheduler.request_retirer.abort(
+                request, reason=why, finished_reason=why.to_json()
+            )
+
+    def _live(self) -> Iterator[Any]:
+        return requests.live(self._scheduler)
+
+    def _note_moves(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Note how the free list's end changes. A page from elsewhere in it fails its claim."""
+        before = self._allocator.free_pages
+        result = call(*args, **kwargs)
+        after = self._allocator.free_pages
+        if self.supervisor.violated:  # rows and nodes may since name the null page
+            after = self._allocator.free_pages = after[after != NULL_BLOCK]
+        if (taken := before.numel() - after.numel()) > 0:
+            self._moves.append((True, before[:taken]))
+        elif taken:
+            self._moves.append((False, after[:-taken] if self._paged else after[taken:]))
+        return result
+
+    def _end_ticket(self, free_row: Callable[[Any], None], req: Any) -> None:
+        free_row(req)
+        ticket, req.kvseal.ticket = req.kvseal.ticket, None
         if ticket:
-            self._ended.append((ticket, _cut_short_by(request)))
-
-
-def _cut_short_by(request: Any) -> Cause | None:
-    if not request.finished():
-        return Cause.PREEMPTED
-    return Cause.ABORTED if isinstance(request.finished_reason, FINISH_ABORT) else None
+            self._ended.append((ticket, req.finished_reason if req.finished() else None))

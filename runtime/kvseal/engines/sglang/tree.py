@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 
-from kvseal.engines.patches import replace, require
-from kvseal.state.ledger import Ledger
+from kvseal.engines.contract import BlockLedger
+from kvseal.engines.patches import nothing
+from kvseal.engines.sglang.patches import SCHEDULER
 
 Node = Any
 
@@ -28,48 +28,44 @@ class _Span:
 
 
 class Tree:
-    def __init__(self, cache: Any, requests: Callable[[], Iterable[Any]]) -> None:
+    def __init__(
+        self, cache: Any, ledger: BlockLedger, requests: Callable[[], Iterable[Any]]
+    ) -> None:
         self._cache, self._core = cache, cache.tree_core
         self._page_size: int = cache.page_size
-        self._requests = requests
+        self._ledger, self._requests = ledger, requests
         self._spans: dict[Node, _Span] = {}
         self._nodes: dict[int, Node] = {}
         # Dicts, because every rank must go through them in the same order.
         self.touched: dict[Node, None] = {}
         self._going: dict[Node, None] = {}
-        core = self._core
-        require(RadixKey, "cache_salt")
-        self._update, core._update_evictable_leaf_sets = (
-            core._update_evictable_leaf_sets,
-            self._note,
-        )
-        self._split, core._split_node = core._split_node, self._split_span
-        # It would print the lengths of every tenant's prompts when the pool runs out.
-        replace(cache, "pretty_print", lambda: None)
+        SCHEDULER.wrap(self._core, "_update_evictable_leaf_sets", self._note)
+        SCHEDULER.wrap(self._core, "_split_node", self._split_span)
+        SCHEDULER.replace(cache, "pretty_print", nothing)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._nodes)
 
     def unindex(self, pages: Collection[int]) -> None:
-        """`sweep` must follow before SGLang next looks a prefix up."""
+        """Mark their nodes to go. `sweep` must follow before SGLang next looks a prefix up."""
         self._going |= dict.fromkeys(filter(None, map(self._nodes.get, pages)))
 
     def forget(self, pages: list[int]) -> list[int]:
-        """These were freed. Returns the ones that the tree had."""
+        """Forget pages that were freed. Returns the ones that the tree had."""
         had = list(filter(self._nodes.__contains__, pages))
         for node in set(map(self._nodes.pop, had)):
             self._spans.pop(node, None)
         return had
 
-    def settle(self, ledger: Ledger) -> None:
+    def settle(self) -> None:
         touched, self.touched = self.touched, {}
         # A lock on a node is a lock on all above it.
         for node in dict.fromkeys(above for one in touched for above in self._path(one)):
             if node.id in self._core._node_arena:
-                self._follow(node, ledger)
+                self._follow(node)
 
     def sweep(self) -> bool:
-        """Returns whether there was anything to take away."""
+        """Take the marked nodes away. Returns whether there were any."""
         if not self._going:
             return False
         going = [(node, self._spans[node]) for node in self._going if node in self._spans]
@@ -89,7 +85,7 @@ class Tree:
         path = self._path(self._core.node_by_id(request.lock.node)) if request.lock else ()
         return any(span.withdrawn for span in filter(None, map(self._spans.get, path)))
 
-    def _follow(self, node: Node, ledger: Ledger) -> None:
+    def _follow(self, node: Node) -> None:
         data = node.component_data[BASE_COMPONENT_TYPE]
         if (span := self._spans.get(node)) is None:
             size = self._page_size
@@ -99,12 +95,12 @@ class Tree:
             return
         span.idle = idle
         if not idle:
-            ledger.share(span.pages)
-        elif ledger.release(dict.fromkeys(span.pages, True)) or span.withdrawn:
+            self._ledger.share(span.pages)
+        elif self._ledger.release(dict.fromkeys(span.pages, True)) or span.withdrawn:
             self._going[node] = None
 
     def _evict(self, top: Node) -> None:
-        """Nothing below a node that is idle can be in use, or be found without it."""
+        """Evict an idle node and all below it, which cannot be in use or be found without it."""
         nodes = [top]
         for node in nodes:
             nodes += node.children.values()
@@ -113,7 +109,7 @@ class Tree:
                 self._cache._evict_device_leaf(node.id, Counter())
 
     def _withdraw(self, node: Node, span: _Span) -> None:
-        """It is in use, so it stays, under a key that no request has."""
+        """Move a node that is in use to a key that no request has."""
         span.withdrawn, siblings = True, node.parent.children
         del siblings[node.key.child_key(self._page_size)]
         node.key = node.key[:]
@@ -125,12 +121,12 @@ class Tree:
             yield node
             node = node.parent
 
-    def _note(self, node: Node) -> None:
+    def _note(self, update: Callable[[Node], None], node: Node) -> None:
         self.touched[node] = None
-        self._update(node)
+        update(node)
 
-    def _split_span(self, key: Any, lower: Node, tokens: int) -> Any:
-        result = upper, _ = self._split(key, lower, tokens)
+    def _split_span(self, split: Any, key: Any, lower: Node, tokens: int) -> Any:
+        result = upper, _ = split(key, lower, tokens)
         if span := self._spans.get(lower):
             count = tokens // self._page_size
             self._spans[upper] = _Span(span.pages[:count], span.idle)

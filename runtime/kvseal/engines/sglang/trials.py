@@ -7,18 +7,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.constrained.base_grammar_backend import (
-    BaseGrammarBackend,
     InvalidGrammarObject,
     create_grammar_backend,
 )
 from sglang.srt.entrypoints.openai import serving_chat
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
-from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvseal.engines.grammars import middleware, quiet, rehearsal, trial
 from kvseal.engines.grammars.fork_server import Allowance
 from kvseal.engines.grammars.trial import Grammar, Matcher
-from kvseal.engines.patches import replace, require
+from kvseal.engines.sglang.patches import API_SERVER
 
 # The fields of its sampling parameters, and what its back ends call each.
 KINDS = {
@@ -33,28 +31,21 @@ NO_BACKEND = "this engine serves no grammars: it has no --grammar-backend for th
 
 def install() -> None:
     quiet.install()
-    require(SamplingParams, *KINDS)
-    require(BaseGrammarBackend, "_init_value_dispatch")
-    generate = TokenizerManager.generate_request
 
-    @functools.wraps(generate)
     async def generate_tried(
-        manager: Any, obj: Any, *args: Any, **kwargs: Any
+        generate: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any
     ) -> AsyncIterator[Any]:
         await middleware.tried(_grammars(obj.sampling_params, manager.preferred_sampling_params))
         async with contextlib.aclosing(generate(manager, obj, *args, **kwargs)) as answers:
             async for answer in answers:
                 yield answer
 
-    replace(TokenizerManager, "generate_request", generate_tried)
+    API_SERVER.wrap(TokenizerManager, "generate_request", generate_tried)
     _check_schemas_only_in_rehearsal()
 
 
 def _check_schemas_only_in_rehearsal() -> None:
-    """SGLang checks each tool's schema in Python, which for a hundred tools takes seconds.
-
-    So the check has time of its own in a rehearsal, and is not repeated on the shared event loop.
-    """
+    """Check tools' schemas in a rehearsal alone: a hundred of them take seconds."""
     check, allowance = serving_chat.Draft202012Validator.check_schema, Allowance(SCHEMA_SECONDS)
 
     def check_schema(schema: Any) -> None:
@@ -62,7 +53,9 @@ def _check_schemas_only_in_rehearsal() -> None:
             with allowance:
                 check(schema)
 
-    replace(serving_chat, "Draft202012Validator", SimpleNamespace(check_schema=check_schema))
+    API_SERVER.replace(
+        serving_chat, "Draft202012Validator", SimpleNamespace(check_schema=check_schema)
+    )
 
 
 def _grammars(params: Any, preferred: dict[str, Any] | None) -> list[Grammar]:

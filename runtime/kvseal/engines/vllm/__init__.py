@@ -1,1 +1,1 @@
-"""The vLLM plugin. The operator imports `settings`, so this file must import no vLLM."""
+"""The integration for vLLM. Each engine core has a supervisor, and each worker a guard."""

@@ -1,6 +1,5 @@
 """Checks a salt in the body, and again in what vLLM made of the body: a route may drop it."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -9,6 +8,7 @@ from vllm.exceptions import VLLMValidationError
 from kvseal.engines.api import admission
 from kvseal.engines.api.admission import BAD_SALT, App, is_valid, was_admitted
 from kvseal.engines.api.watch import Watch
+from kvseal.engines.vllm.patches import API_SERVER
 
 # A client can set these to anything, and vLLM reads them unguarded.
 TRANSFER_ARGS = {"kv_transfer_params", "ec_transfer_params"}
@@ -18,8 +18,7 @@ _guarded: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 
 def guard(engine: Any, watch: Watch) -> None:
     """Guard the engine's inputs. Until this is called, the middleware lets nothing through."""
-    processor, pod = engine.input_processor, watch.pod
-    process, process_async = processor.process_inputs, processor.process_inputs_async
+    pod = watch.pod
 
     def checked(request: Any) -> Any:
         if not (was_admitted(request.cache_salt) or is_valid(request.cache_salt, pod)):
@@ -29,15 +28,14 @@ def guard(engine: Any, watch: Watch) -> None:
             params.extra_args = {name: value for name, value in extra if name not in TRANSFER_ARGS}
         return request
 
-    @functools.wraps(process)
-    def process_checked(*args: Any, **kwargs: Any) -> Any:
+    def process_checked(process: Any, *args: Any, **kwargs: Any) -> Any:
         return checked(process(*args, **kwargs))
 
-    async def process_async_checked(*args: Any, **kwargs: Any) -> Any:
-        return checked(await process_async(*args, **kwargs))
+    async def process_async_checked(process: Any, *args: Any, **kwargs: Any) -> Any:
+        return checked(await process(*args, **kwargs))
 
-    processor.process_inputs = process_checked
-    processor.process_inputs_async = process_async_checked
+    API_SERVER.wrap(engine.input_processor, "process_inputs", process_checked)
+    API_SERVER.wrap(engine.input_processor, "process_inputs_async", process_async_checked)
     _guarded[engine] = watch
 
 

@@ -1,43 +1,64 @@
-"""What the API process may ask of an engine core. vLLM runs such a call between two steps."""
+"""How the API process reaches vLLM's engine cores, and how a core answers."""
 
-from pathlib import Path
+import secrets
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
+from vllm import PoolingParams, SamplingParams
 
+from kvseal.engines.contract import Call, Failed
 from kvseal.engines.launch import fatal
 
 
-def install() -> None:
-    """vLLM looks a utility call up by its name on the core."""
-    for call in (attach, tick, evidence, purge_reserved):
-        setattr(EngineCore, f"kvseal_{call.__name__}", call)
+def answer(core: Any, call: Call) -> Any:
+    """A core's end. vLLM looks a utility call up by its name, and runs it between two steps."""
+    supervisor = core.scheduler.supervisor
+    if call == "attach":
+        with fatal.recording():
+            try:
+                core.collective_rpc("kvseal_attach", args=(supervisor.acks, supervisor.pools))
+            finally:
+                supervisor.acks.joined()
+    return core.scheduler.answer(call)
 
 
-def attach(core: EngineCore) -> dict[str, Any]:
-    """Put a sentry on every rank. Returns what the self-test needs to know."""
-    scheduler = core.scheduler
-    board, tables = scheduler.board, len(scheduler.kv_cache_config.kv_cache_groups)
-    blocks = len(scheduler.kv_cache_manager.block_pool.blocks)
-    with fatal.recording():
+class Control:
+    """The API process's end: an `EngineControl`."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    @property
+    def longest_prompt(self) -> int:
+        return int(self._engine.model_config.max_model_len - 1)
+
+    async def ask(self, call: Call) -> list[Any]:
+        return list(await self._engine.engine_core.call_utility_all_async("kvseal_call", call))
+
+    async def send(self, scheduler: int, tokens: list[int], salt: str) -> int | None:
+        prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": salt}
+        params = await self._params()
+        name = f"kvseal-self-test-{secrets.token_hex(4)}"
+        answers = await self._engine.add_request(name, prompt, params, data_parallel_rank=scheduler)
         try:
-            core.collective_rpc("kvseal_attach", args=(board.path, board.shape, blocks, tables))
-        finally:
-            Path(board.path).unlink()
-    return {
-        "tables": tables,
-        "block": scheduler.block_size,
-        "caching": scheduler.cache_config.enable_prefix_caching,
-    }
+            while not (last := await answers.get()).finished:
+                pass
+        except BaseException:
+            await self._engine.abort(name)
+            raise
+        if getattr(last, "error", None) or (
+            isinstance(params, SamplingParams) and last.outputs[0].finish_reason == "error"
+        ):
+            raise Failed("its own request ended in an error")
+        return None if params.skip_reading_prefix_cache else last.num_cached_tokens or 0
 
+    def is_stopping(self, error: Exception) -> bool:
+        return bool(self._engine.errored or "shutting down" in str(error).lower())
 
-def tick(core: EngineCore) -> Any:
-    return core.scheduler.tick()
-
-
-def evidence(core: EngineCore) -> Any:
-    return core.scheduler.report.evidence()
-
-
-def purge_reserved(core: EngineCore) -> None:
-    core.scheduler.ledger.purge_reserved()
+    async def _params(self) -> Any:
+        model = self._engine.model_config
+        if model.runner_type == "generate":
+            return SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        tasks = await self._engine.get_supported_tasks()
+        params = PoolingParams(task=model.get_pooling_task(tasks))
+        params.verify(model)
+        return params

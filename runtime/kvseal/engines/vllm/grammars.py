@@ -9,13 +9,14 @@ from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.structured_output import backend_outlines, backend_xgrammar
-from vllm.v1.structured_output.request import StructuredOutputRequest
 
+from kvseal.engines.contract import Holder, Ticket
 from kvseal.engines.grammars import compilers, compiling, pace
-from kvseal.engines.grammars.cache import BoundaryCache, Holder
+from kvseal.engines.grammars.cache import BoundaryCache
 from kvseal.engines.grammars.compiling import Compilations, Compiled
 from kvseal.engines.grammars.outline import digest
-from kvseal.engines.patches import replace, require
+from kvseal.engines.patches import nothing
+from kvseal.engines.vllm.patches import GRAMMARS
 
 BACKENDS = {
     "xgrammar": ("backend_xgrammar", "XgrammarBackend"),
@@ -31,11 +32,11 @@ class _Forgetful(dict[str, Any]):
 
 
 class Backends:
-    """They keep nothing themselves. Each is made when it is first needed, which takes a while."""
+    """The back ends, which keep nothing. Each is made at its first use, which takes a while."""
 
     def __init__(self, config: Any) -> None:
         compilers.install()
-        replace(backend_outlines, "get_outlines_cache", _Forgetful)
+        GRAMMARS.replace(backend_outlines, "get_outlines_cache", _Forgetful)
         self._config = config
         self._made: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -59,14 +60,13 @@ class Backends:
 
 
 class Grammars:
-    """In the core. What is kept is a copy of a back end, whose cache holds that one grammar."""
+    """A core's grammars. Each is kept as a copy of a back end that holds that one alone."""
 
     def __init__(self, manager: Any, config: Any) -> None:
         pace.install()
-        require(backend_xgrammar.XgrammarGrammar, "matcher")
-        require(StructuredOutputRequest, "grammar", "structured_output_key")
+        GRAMMARS.verify()
         # It is called before the salt has been checked. `begin` takes its place.
-        replace(manager, "grammar_init", lambda request: None)
+        GRAMMARS.replace(manager, "grammar_init", nothing)
         self._manager = manager
         self._backends = Backends(config)
         self.cache: BoundaryCache[Any] = BoundaryCache(compiling.CACHE_BYTES)
@@ -99,11 +99,11 @@ class Grammars:
         return Compiled(backend, None)
 
 
-def too_slow(requests: Iterable[tuple[Any, str]]) -> list[str]:
-    """Given each running request and its tenant: the ids of those whose grammars must end."""
+def too_slow(running: Iterable[Ticket]) -> list[str]:
+    """The ids of the requests whose grammars must end."""
     return pace.too_slow(
-        (request.request_id, tenant, wanted.grammar.matcher)
-        for request, tenant in requests
-        if (wanted := request.structured_output_request)
+        (ticket.request_id, ticket.owner.holder.tenant, wanted.grammar.matcher)
+        for ticket in running
+        if (wanted := ticket.request.structured_output_request)
         and isinstance(wanted.grammar, backend_xgrammar.XgrammarGrammar)
     )

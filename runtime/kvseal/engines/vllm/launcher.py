@@ -7,18 +7,10 @@ from pathlib import Path
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import adapters, launcher
 from kvseal.engines.launch.launcher import Launch, Start
-from kvseal.engines.patches import require
 from kvseal.engines.vllm import resolved
+from kvseal.engines.vllm.environment import ENV
 from kvseal.engines.vllm.settings import VLLM
 
-ENV = {
-    "VLLM_NO_USAGE_STATS": "1",
-    # Or an allowed media host could send the engine to any other.
-    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
-    # The gate reuses connections, and drops its idle ones long before this.
-    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
 # The values that --max-lora-rank takes.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -37,11 +29,8 @@ def command_line(launch: Launch) -> list[str]:
 def _serve(start: Start) -> None:
     args = command_line(start)
     with VLLM.hooking("API server"):
-        from vllm import envs
-
         from kvseal.engines.vllm import server, side_caches, trials
 
-        require(envs, *ENV)  # it would pass over a variable that it had renamed
         trials.install()
         side_caches.forget_tools()
     server.serve(args, start.pod, start.verification)
@@ -65,9 +54,10 @@ def _own_args(pod: Pod, socket_path: Path) -> list[str]:
         # The last is the outermost.
         "--middleware=kvseal.engines.vllm.trials.GrammarTrials",
         "--middleware=kvseal.engines.vllm.admission.Admission",
+        "--middleware=kvseal.engines.api.usage.Metering",
         "--enable-prompt-tokens-details",
         "--no-enable-log-requests",
-        "--disable-access-log-for-endpoints=/health,/metrics,/kvseal/status",
+        "--disable-access-log-for-endpoints=/health,/metrics,/kvseal/status,/kvseal/usage",
     ]
     if pod.store_url:
         args.append(f"--kv-transfer-config={json.dumps(resolved.CONNECTOR)}")

@@ -8,6 +8,7 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import adapters
 from kvseal.engines.settings import unsupported_by_store
+from kvseal.engines.vllm.settings import LOAD_FORMATS
 
 # vLLM tells an independent data-parallel rank that it is the only one, so the server notes it here.
 DATA_PARALLEL_RANKS = "KVSEAL_DATA_PARALLEL_RANKS"
@@ -18,11 +19,6 @@ CONNECTOR = {
     "kv_connector_module_path": "kvseal.engines.vllm.connector",
     "kv_role": "kv_both",
     "kv_load_failure_policy": "recompute",
-}
-# The others make weights up, or take them from somewhere that is not the model's folder.
-LOAD_FORMATS = {
-    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"),
-    *("bitsandbytes", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
 }
 
 

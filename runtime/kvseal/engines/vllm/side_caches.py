@@ -6,42 +6,29 @@ the rest.
 
 import hashlib
 import importlib.util
-import inspect
 from typing import Any
 
 import vllm
-from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from kvseal.core.encoding import encode
-from kvseal.engines.patches import replace, require
-
-_TOOL_GRAMMARS = "vllm.parser.response_template_grammar"
-
-
-def check_hooks(cache: Any) -> None:
-    """At the start, since these are first needed for a request with media."""
-    require(MultiModalFeatureSpec, "identifier")
-    require(cache, "freeable", "cached", "num_embeds_by_hash", "freed", "num_free_slots")
+from kvseal.engines.vllm.patches import TOOL_PARSERS
 
 
 def forget_tools() -> None:
-    """In the API process. From 0.35 on, a tool parser remembers what it made of tools' schemas."""
-    if vllm.__version_tuple__ < (0, 35) and not importlib.util.find_spec(_TOOL_GRAMMARS):
-        return
-    module = importlib.import_module(_TOOL_GRAMMARS)
-    for name in ("_regex_compiles", "_json_compiles", "_endings", "_spells_closer"):
-        replace(module, name, inspect.unwrap(getattr(module, name)))
+    """Take the tool parsers' caches off, in the API process."""
+    if vllm.__version_tuple__ >= (0, 35) or importlib.util.find_spec(TOOL_PARSERS.rows[0].owner):
+        TOOL_PARSERS.uncache()
 
 
 def scope_media(request: Any) -> None:
-    """The encoder's cache is keyed on an item's content, or on a name that the client chose."""
+    """Key the encoder's cache by boundary too, and not by content or a client's name alone."""
     for feature in request.mm_features or ():
         scoped = encode(request.cache_salt, feature.identifier)
         feature.identifier = hashlib.sha256(scoped).hexdigest()
 
 
 def drop_unused_media(cache: Any) -> None:
-    """vLLM keeps an encoder's output until it needs the room, which no purge would reach."""
+    """Drop encoders' outputs that no request needs. No purge would reach them."""
     while cache.freeable:
         identifier, size = cache.freeable.popitem()
         del cache.cached[identifier], cache.num_embeds_by_hash[identifier]

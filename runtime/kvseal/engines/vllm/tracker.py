@@ -1,131 +1,146 @@
-"""Keeps the ledger in step with vLLM's block pool, and checks what the scheduler sends out."""
+"""Tells the supervisor what vLLM does with its blocks, and does what the supervisor asks."""
 
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from kvseal.core.errors import ConfigError
-from kvseal.state.ledger import Ledger, Ticket
-from kvseal.state.plan import Finding
-from kvseal.state.report import Violation
-from kvseal.state.snapshot import Cause, PolicySnapshot
+from vllm.v1.request import RequestStatus
 
-FULL = "FullAttentionManager"
-# These give a request's blocks up from the front or not at all, and keep nothing outside them.
-MANAGERS = {FULL, "SlidingWindowManager", "ChunkedLocalAttentionManager"}
+from kvseal.core.errors import ConfigError
+from kvseal.engines.contract import FileAcks, IdSpace, PoolKind, PoolSpec, Supervisor, Ticket
+from kvseal.engines.vllm.patches import SCHEDULER
+
+# All groups draw on one pool of blocks.
+SPACE = "kv"
+# By exact type: each of their subclasses holds blocks in a way of its own.
+KINDS = {
+    "FullAttentionManager": PoolKind.PREFIX,
+    "SlidingWindowManager": PoolKind.WINDOW,
+    "ChunkedLocalAttentionManager": PoolKind.WINDOW,
+}
+FAR = 1 << 30
 _id_of = operator.attrgetter("block_id")
 
 
 class PoolTracker:
-    """BlockPool has no listener, so its three ways in and out are wrapped.
+    """The supervisor's `SchedulerHooks`.
 
     An owner is taken from the step's output, which is all that the workers go by. That costs
     nothing for a request whose blocks have not changed.
     """
 
-    def __init__(self, manager: Any, snapshot: PolicySnapshot) -> None:
-        self._manager = manager
-        self._groups = manager.coordinator.single_type_managers
-        for kind in sorted({type(group).__name__ for group in self._groups} - MANAGERS):
-            raise ConfigError(
-                f"a model whose cache needs {kind} is refused: kvseal cannot yet check or scrub "
-                "that kind of state"
-            )
-        self._pool = pool = manager.block_pool
-        self._take, self._touch, self._free = pool.get_new_blocks, pool.touch, pool.free_blocks
-        pool.get_new_blocks, pool.touch, pool.free_blocks = self._taken, self._touched, self._freed
-        self.ledger = Ledger(len(pool.blocks), snapshot, self._unindex)
+    def __init__(self, scheduler: Any, revision: str) -> None:
+        self._scheduler, config = scheduler, scheduler.vllm_config
+        self._manager = manager = scheduler.kv_cache_manager
+        self._groups, self._pool = manager.coordinator.single_type_managers, manager.block_pool
+        space = IdSpace(SPACE, len(self._pool.blocks))
+        pools = [_spec(str(at), group, space) for at, group in enumerate(self._groups)]
+        findings = len(pools) * config.scheduler_config.max_num_seqs
+        acks = FileAcks(
+            config.parallel_config.world_size, config.max_concurrent_batches + 2, findings
+        )
+        # A draft head makes vLLM give up the last block of a hit.
+        hit = scheduler.block_size * (2 if config.speculative_config else 1)
+        hit *= bool(pools and config.cache_config.enable_prefix_caching)
+        self.supervisor = Supervisor(self, pools, acks, revision=revision, hit_tokens=hit)
+        self.tickets: dict[str, Ticket] = {}
+        self.ended_in_error: list[Any] = []
         self._fresh: list[Any] = []  # taken from the pool since the ledger was last told
+        if pools:
+            self._blocks = self.supervisor.ledger.spaces[SPACE]
+            SCHEDULER.wrap(self._pool, "get_new_blocks", self._taken)
+            self._touch = SCHEDULER.wrap(self._pool, "touch", self._touched)
+            self._free = SCHEDULER.wrap(self._pool, "free_blocks", self._freed)
 
-    def claim(self, ticket: Ticket, blocks: Iterable[int]) -> list[Violation]:
+    def check(self, output: Any) -> None:
+        """Claim each block that this step adds to a request's table, copies, or loads."""
         self._report_fresh()
-        foreign = self.ledger.claim(ticket, blocks)
-        return [self._refuse(ticket, foreign)] if foreign else []
-
-    def check(self, output: Any, tickets: Mapping[str, Ticket]) -> list[Violation]:
-        """Each block that this step adds to a request's table, and each copy between blocks."""
-        self._report_fresh()
-        cached = output.scheduled_cached_reqs
+        supervisor, tickets, cached = self.supervisor, self.tickets, output.scheduled_cached_reqs
         grown = [(new.req_id, new.block_ids) for new in output.scheduled_new_reqs]
         added_to = itertools.compress(cached.req_ids, cached.new_block_ids)
         grown += zip(added_to, filter(None, cached.new_block_ids), strict=True)
         claims = []
         spans: dict[str, tuple[int, ...]] = {}
-        for index, group in enumerate(self._groups):
-            held, slides = group.req_to_blocks, type(group).__name__ != FULL
+        for index, (group, pool) in enumerate(zip(self._groups, supervisor.pools, strict=True)):
+            held, is_prefix = group.req_to_blocks, pool.kind is PoolKind.PREFIX
             for request_id, added in grown:
                 claims.append((tickets[request_id], added[index]))
                 stop = len(held[request_id])
-                start = _furthest_start(group, stop) if slides else 0
-                spans[request_id] = (*spans[request_id], start, stop) if index else (start, stop)
-        self.ledger.span_each(spans)
-        violations = list(itertools.starmap(self._refuse, self.ledger.claim_each(claims).items()))
-        if output.kv_cache_block_copies:
-            violations += self._check_copies(output)
-        return violations
+                span = (0, stop) if is_prefix else pool.span(stop)
+                spans[request_id] = spans[request_id] + span if index else span
+        for load in getattr(output.kv_connector_metadata, "loads", ()):
+            claims.append((tickets[load.request_id], load.blocks))
+        if claims:
+            supervisor.ledger.note_spans(spans)
+            supervisor.claim(SPACE, claims)
+        if copies := output.kv_cache_block_copies:
+            allowed = [copy for copy in copies if supervisor.may_copy(SPACE, copy[0], copy[1])]
+            output.kv_cache_block_copies = allowed or None
 
-    def is_litter(self, finding: Finding, computed: int) -> bool:
-        """A worker is never told when a sliding window leaves a block, and keeps its id."""
-        group = self._groups[finding.table]
-        return bool(finding.column < group.get_num_skipped_tokens(computed) // group.block_size)
+    def end_in_error(self, request_ids: Iterable[str]) -> None:
+        status = RequestStatus.FINISHED_ERROR
+        self.ended_in_error += self._scheduler.finish_requests(request_ids, status)
 
-    def blocks_from(self, request_id: str, token: int) -> set[int]:
-        groups = zip(self._groups, self._manager.get_block_ids(request_id), strict=True)
+    # What the supervisor asks
+
+    def unindex(self, space: str, blocks: Collection[int]) -> None:
+        self._pool.evict_blocks(set(blocks))
+        # Freed again with no hash, they go first in line, ahead of blocks that are worth keeping.
+        idle = [block for block in map(self._pool.blocks.__getitem__, blocks) if block.ref_cnt == 0]
+        self._touch(idle)
+        self._free(idle)
+
+    def spoiled_by(self, ticket: Ticket) -> dict[str, set[int]]:
+        sound = max(ticket.request.num_computed_tokens - ticket.request.num_in_flight_tokens, 0)
+        return {SPACE: self._blocks_from(ticket, sound)} if self._groups else {}
+
+    def holds(self, ticket: Ticket, spoiled: Mapping[str, Set[int]]) -> bool:
+        return not self._blocks_from(ticket, 0).isdisjoint(spoiled[SPACE])
+
+    def stop(self, tickets: Sequence[Ticket]) -> None:
+        self.end_in_error([ticket.request_id for ticket in tickets])
+
+    def _blocks_from(self, ticket: Ticket, token: int) -> set[int]:
+        groups = zip(self._groups, self._manager.get_block_ids(ticket.request_id), strict=True)
         return {block for group, ids in groups for block in ids[token // group.block_size :]}
 
-    def _refuse(self, ticket: Ticket, foreign: list[int]) -> Violation:
-        violation = Violation("scheduler", ticket, foreign[0], self.ledger.owner_of(foreign[0]))
-        # If the prefix index led here, it would do so again for every retry.
-        self.ledger.condemn(foreign, Cause.VIOLATION)
-        return violation
+    # BlockPool has no listener, so its three ways in and out are wrapped.
 
-    def _check_copies(self, output: Any) -> Iterator[Violation]:
-        allowed = []
-        for copy in output.kv_cache_block_copies:
-            source, ticket = self.ledger.owner_of(copy[0]), self.ledger.author_of(copy[1])
-            if ticket and source is ticket.owner:
-                allowed.append(copy)
-            elif ticket:
-                yield Violation("scheduler", ticket, copy[0], source)
-        output.kv_cache_block_copies = allowed or None
-
-    def _taken(self, *args: Any, **kwargs: Any) -> Any:
-        blocks = self._take(*args, **kwargs)
+    def _taken(self, take: Callable[[int], Any], num_blocks: int) -> Any:
+        blocks = take(num_blocks)
         self._fresh += blocks
         return blocks
 
-    def _report_fresh(self) -> None:
-        """Blocks are taken one by one. The ledger hears of them together, before anything else."""
-        if fresh := self._fresh:
-            self._fresh = []
-            self.ledger.allocate(map(_id_of, fresh))
-
-    def _touched(self, blocks: Sequence[Any]) -> None:
+    def _touched(self, touch: Callable[[Any], None], blocks: Sequence[Any]) -> None:
         self._report_fresh()
-        self._touch(blocks)
-        self.ledger.share(block.block_id for block in blocks if not block.is_null)
+        touch(blocks)
+        self._blocks.share(block.block_id for block in blocks if not block.is_null)
 
-    def _freed(self, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+    def _freed(self, free: Any, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         self._report_fresh()
-        blocks = list(ordered_blocks)
-        self._free(blocks, *args, **kwargs)
+        free(blocks := list(ordered_blocks), *args, **kwargs)
         indexed = {
             block.block_id: block.block_hash is not None
             for block in blocks
             if block.ref_cnt == 0 and not block.is_null
         }
-        if unkept := [block for block in self.ledger.release(indexed) if indexed[block]]:
-            self._unindex(unkept)
+        if unkept := [block for block in self._blocks.release(indexed) if indexed[block]]:
+            self.unindex(SPACE, unkept)
 
-    def _unindex(self, ids: Collection[int]) -> None:
-        self._pool.evict_blocks(set(ids))
-        # Freed again with no hash, they go first in line, ahead of blocks that are worth keeping.
-        idle = [block for block in map(self._pool.blocks.__getitem__, ids) if block.ref_cnt == 0]
-        self._touch(idle)
-        self._free(idle)
+    def _report_fresh(self) -> None:
+        """Tell the ledger of all the blocks that were taken one by one, before anything else."""
+        if fresh := self._fresh:
+            self._fresh = []
+            self._blocks.allocate(map(_id_of, fresh))
 
 
-def _furthest_start(group: Any, stop: int) -> int:
-    """As far as a sliding window can get before the request needs another block."""
-    return int(group.get_num_skipped_tokens(stop * group.block_size - 1) // group.block_size)
+def _spec(name: str, group: Any, space: IdSpace) -> PoolSpec:
+    if (kind := KINDS.get(type(group).__name__)) is None:
+        raise ConfigError(
+            f"a model whose cache needs {type(group).__name__} is refused: kvseal cannot yet check "
+            "or scrub that kind of state"
+        )
+    chunk = getattr(group, "attention_chunk_size", 0)
+    window = chunk or FAR - group.get_num_skipped_tokens(FAR) if kind is PoolKind.WINDOW else 0
+    return PoolSpec(name, kind, space, group.block_size, window, chunked=bool(chunk))

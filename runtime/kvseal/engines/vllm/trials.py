@@ -1,7 +1,6 @@
 """Has each grammar tried before vLLM's API process validates it, or its core compiles it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,8 @@ from kvseal.engines.api.admission import App
 from kvseal.engines.grammars import middleware, quiet, trial
 from kvseal.engines.grammars.trial import Grammar, Matcher
 from kvseal.engines.grammars.verdicts import Refused
-from kvseal.engines.patches import replace
 from kvseal.engines.vllm.grammars import Backends
+from kvseal.engines.vllm.patches import API_SERVER
 
 _validate = SamplingParams._validate_structured_outputs
 
@@ -27,11 +26,9 @@ class _Tried(StructuredOutputsParams):  # type: ignore[misc]
 
 def install() -> None:
     quiet.install()
-    add = AsyncLLM.add_request
 
-    @functools.wraps(add)
     async def add_tried(
-        engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+        add: Any, engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
         wanted = params.structured_outputs if isinstance(params, SamplingParams) else None
         grammars = [] if wanted is None or isinstance(wanted, _Tried) else [_fields(wanted)]
@@ -42,12 +39,12 @@ def install() -> None:
             raise VLLMValidationError(str(refused)) from None
         return await add(engine, request_id, prompt, params, *args, **kwargs)
 
-    replace(AsyncLLM, "add_request", add_tried)
-    replace(SamplingParams, "_validate_structured_outputs", _require_tried)
+    API_SERVER.wrap(AsyncLLM, "add_request", add_tried)
+    API_SERVER.replace(SamplingParams, "_validate_structured_outputs", _require_tried)
 
 
 def _require_tried(params: Any, *_: object, **__: object) -> None:
-    """In place of validating it again, on the event loop that all tenants share."""
+    """Refuse a grammar that was not tried, in place of validating it on the shared event loop."""
     if not isinstance(params.structured_outputs, _Tried | None):
         raise VLLMValidationError("this grammar has not been tried, so it is refused")
 
@@ -100,7 +97,7 @@ def _fields(params: Any) -> Grammar:
 
 
 def _params(kind: type, fields: Grammar) -> Any:
-    """Not by its constructor, which does not take the fields that validation sets."""
+    """Params with these fields. The constructor does not take those that validation sets."""
     params: Any = object.__new__(kind)
     vars(params).update(fields)
     return params

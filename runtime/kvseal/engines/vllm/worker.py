@@ -1,92 +1,85 @@
-"""The worker's hooks: a sentry before each step, and a last scrub when the engine stops."""
+"""A vLLM worker's guard: before each step, and for a last scrub when the engine stops."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
 from kvseal.core.errors import ConfigError, KvsealError
+from kvseal.engines.contract import Pool, PoolSpec, RankAcks, Table, TableGuard, account_for
 from kvseal.engines.launch import fatal, logs
+from kvseal.engines.vllm.patches import RUNNER_V1, RUNNER_V2, WORKER
+from kvseal.engines.vllm.reviewed import REVIEWED
 from kvseal.engines.vllm.settings import VLLM
-from kvseal.state.acks import Board, Shape
-from kvseal.state.guard import RankGuard, Table
-from kvseal.state.scrubber import Scrubber
 
 log = logging.getLogger(__name__)
 
 
 class Extension:
-    """vLLM adds these methods to its worker, and the core calls them by name."""
+    """vLLM adds this method to its worker, and the core calls it by name."""
 
-    def kvseal_attach(self, path: str, shape: Shape, blocks: int, tables: int) -> None:
+    def kvseal_attach(self, acks: RankAcks, specs: Sequence[PoolSpec]) -> None:
         with fatal.recording(), VLLM.hooking("worker"):
             logs.configure()
-            self._kvseal = Hooks(self, Board(path, shape), blocks, tables)
+            self._kvseal = Hooks(self, acks, specs)
 
 
 class Hooks:
-    def __init__(self, worker: Any, board: Board, blocks: int, tables: int) -> None:
-        runner = worker.model_runner
-        self._scrubber = _scrubber(runner, blocks)
-        self._scrubber.zero_all()  # of what the warm-up wrote
-        # Each method runs once the tables have this step's changes, and before any kernel.
-        name, self._read = (
-            ("prepare_attn", _read_v2)
+    def __init__(self, worker: Any, acks: RankAcks, specs: Sequence[PoolSpec]) -> None:
+        self._runner = runner = worker.model_runner
+        patches, prepare, self._read = (
+            (RUNNER_V2, "prepare_attn", _read_v2)
             if hasattr(runner, "req_states")
-            else ("_prepare_inputs", _read_v1)
+            else (RUNNER_V1, "_prepare_inputs", _read_v1)
         )
-        self._runner = runner
-        present = self._read(runner)[1][:tables]
-        if len(present) < tables:
-            raise ConfigError("this model is refused: a worker has too few block tables to check")
-        self._guard = RankGuard(worker.rank % board.shape.ranks, board, self._scrubber, present)
+        pools = _pools(runner, specs)
+        self.guard = guard = TableGuard(acks.sender(worker.rank), pools, self._read(runner)[1])
+        for scrubber in guard.scrubbers.values() if guard.device.queues else ():
+            if not scrubber.adopt(_zeroer(runner)):
+                log.info("vLLM's zeroer does not cover a whole block, so torch does the scrubbing")
+        guard.zero_all()
         if has_kv_transfer_group():
-            get_kv_transfer_group().bind_guard(self._guard)
+            get_kv_transfer_group().bind_guard(guard)
+        patches.wrap(runner, prepare, self._check_and_prepare)
+        WORKER.wrap(worker, "execute_model", self._begin_and_execute)
+        WORKER.wrap(worker, "shutdown", self._scrub_and_shut_down)
 
-        self._execute, worker.execute_model = worker.execute_model, self._execute_in_order
-        self._shut_down, worker.shutdown = worker.shutdown, self._scrub_and_shut_down
-        self._prepare = getattr(runner, name)
-        setattr(runner, name, self._check_and_prepare)
-
-    def _execute_in_order(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        """Ahead of vLLM's own block copies and the connector's loads, on the same stream."""
-        self._guard.begin(scheduler_output.kvseal_plan)
+    def _begin_and_execute(self, execute: Callable[[Any], Any], scheduler_output: Any) -> Any:
+        """Scrub ahead of vLLM's own block copies and the connector's loads, on the same stream."""
+        self.guard.begin(scheduler_output.kvseal_plan)
         if not scheduler_output.total_num_scheduled_tokens:
-            self._guard.skip()
-        output = self._execute(scheduler_output, *args, **kwargs)
-        if not self._guard.answered:
+            self.guard.skip()
+        output = execute(scheduler_output)
+        if not self.guard.answered:
             fatal.record(error := KvsealError("vLLM took a step without the check of its tables"))
             raise error
         return output
 
-    def _check_and_prepare(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._guard.answered:
-            self._guard.check(*self._read(self._runner))
-        return self._prepare(*args, **kwargs)
+    def _check_and_prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.guard.answered:
+            self.guard.check(*self._read(self._runner))
+        return prepare(*args, **kwargs)
 
-    def _scrub_and_shut_down(self) -> None:
+    def _scrub_and_shut_down(self, shut_down: Callable[[], None]) -> None:
         try:
-            scrubber, self._scrubber = self._scrubber, Scrubber([], 0)
-            scrubber.zero_all()
-            if scrubber.device.type != "cpu":
-                torch.accelerator.synchronize(scrubber.device)
+            self.guard.zero_all()
+            self.guard.scrubbers.clear()  # vLLM now frees that memory, and may come here again
             log.info("zeroed the KV pool")
         finally:
-            self._shut_down()
+            shut_down()
 
 
 def _read_v1(runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
-    """The older runner keeps its tables on the host, and copies them to the device each step."""
+    """The older runner's tables, which are on the host and are copied to the device each step."""
     batch = runner.input_batch
     tables = batch.block_table.block_tables
     return batch.req_id_to_index, [Table(t.block_table.cpu, t.num_blocks_per_row) for t in tables]
 
 
 def _read_v2(runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
-    """The newer one has them on the device alone. Both its reads and its writes follow these."""
+    """The newer one's, which are on the device alone. Both its reads and its writes follow them."""
     tables = runner.block_tables
     lengths = np.asarray(getattr(tables.num_blocks, "np", tables.num_blocks))
     return runner.req_states.req_id_to_index, [
@@ -95,24 +88,29 @@ def _read_v2(runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
     ]
 
 
-def _scrubber(runner: Any, blocks: int) -> Scrubber:
-    """The runner's list has every layer, a draft head's too, with the scheduler's block ids."""
+def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:
+    """Each group's ids address all of the runner's layers, a draft head's too: they overlay."""
     strides = {tensor.block_stride for tensor in runner.kv_cache_config.kv_cache_tensors}
     for layer in runner.kv_caches:
-        if len(layer) // blocks * layer.stride(0) * layer.element_size() not in strides:
+        if (
+            len(layer) // specs[0].space.size * layer.stride(0) * layer.element_size()
+            not in strides
+        ):
             raise ConfigError(
                 "this KV layout is refused: its blocks are not where vLLM says; try "
                 "--no-enable-extensible-kv-cache"
             )
-    scrubber = Scrubber(runner.kv_caches, blocks)
-    for name, layer in runner.compilation_config.static_forward_context.items():
-        state = getattr(layer, "kv_cache", ())
-        for tensor in [state] if isinstance(state, torch.Tensor) else state or ():
-            if tensor.numel() and not scrubber.covers(tensor):
-                raise ConfigError(f"the layer {name} is refused: it has state outside the KV pool")
-    if scrubber.device.type != "cpu" and hasattr(runner, "_init_kv_zero_meta"):
-        runner._init_kv_zero_meta()
-        zeroer = getattr(runner, "kv_block_zeroer", None) or runner._kv_block_zeroer
-        if not scrubber.adopt(zeroer.zero_block_ids):
-            log.info("vLLM's zeroer does not cover a whole block, so torch does the scrubbing")
-    return scrubber
+    layers = runner.compilation_config.static_forward_context.items()
+    states = {name: getattr(layer, "kv_cache", None) for name, layer in layers}
+    account_for({"kv_cache": states}, runner.kv_caches, {})
+    account_for({"runner": runner}, runner.kv_caches, REVIEWED)
+    return [Pool(spec, runner.kv_caches) for spec in specs]
+
+
+def _zeroer(runner: Any) -> Callable[[list[int]], None]:
+    """vLLM's own kernel, which zeroes all layers in one launch."""
+    if not hasattr(runner, "_init_kv_zero_meta"):
+        return lambda _: None
+    runner._init_kv_zero_meta()
+    zeroer = getattr(runner, "kv_block_zeroer", None) or runner._kv_block_zeroer
+    return zeroer.zero_block_ids  # type: ignore[no-any-return]

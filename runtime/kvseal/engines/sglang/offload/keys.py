@@ -5,6 +5,7 @@ with no tag, because SGLang logs these names. A keyed hash chain over the prompt
 """
 
 import array
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -12,10 +13,10 @@ from sglang.srt.managers import cache_controller
 from sglang.srt.mem_cache import utils
 
 from kvseal.core.encoding import keyed_hash
-from kvseal.core.keyring import Keyring
 from kvseal.core.salt import BODY, SHAPE, Salt
-from kvseal.engines.patches import replace
-from kvseal.state.snapshot import RESERVED_LABEL
+from kvseal.engines.contract import RESERVED_LABEL, PolicySnapshot
+from kvseal.engines.patches import nothing
+from kvseal.engines.sglang.patches import STORE
 
 OWNER_DIGITS = 2 * BODY.size
 # The owner of pages that are never stored.
@@ -28,7 +29,7 @@ class _Chain:
         self.adapters: dict[str, str] = {}
 
     def seed(self, extra_key: str | None, salt: str | None) -> str:
-        """Only a salt that was verified gets as far as the tree."""
+        """The chain's first link. Only a salt that was verified gets as far as the tree."""
         owner = salt[:OWNER_DIGITS] if salt and SHAPE.fullmatch(salt) else NOBODY
         # An adapter's id depends on its folder. Its name does not, and the revision has its hash.
         return owner + keyed_hash(self.key, self.adapters.get(extra_key or "", extra_key)).hex()
@@ -48,20 +49,21 @@ _chain = _Chain()
 def install(settings: Any) -> None:
     adapters = resolving_view(settings).lora_paths or ()
     _chain.adapters = {one.lora_id: f"adapter {one.lora_name}" for one in adapters}
-    replace(utils, "storage_namespace_seed", _chain.seed)
-    replace(utils, "get_hash_str", _chain.extend)
-    # It compiles SGLang's own hash, for a minute, in each new pod.
-    replace(cache_controller, "ensure_native_hash", lambda: None)
+    STORE.replace(utils, "storage_namespace_seed", _chain.seed)
+    STORE.replace(utils, "get_hash_str", _chain.extend)
+    STORE.replace(cache_controller, "ensure_native_hash", nothing)
 
 
-def follow(ring: Keyring) -> None:
-    _chain.key = ring.identity_key("prompt-page")
+def follow(snapshot: PolicySnapshot) -> None:
+    if snapshot.ring:
+        _chain.key = snapshot.ring.identity_key("prompt-page")
 
 
-def parse(name: str) -> tuple[Salt, bytes] | None:
-    """A page's salt and its fingerprint, unless it is never stored."""
-    _, label, generation, bucket, digest = BODY.unpack(bytes.fromhex(name[:OWNER_DIGITS]))
+def parse(names: Sequence[str]) -> tuple[Salt | None, list[bytes]]:
+    """The salt and the fingerprints of one prompt's pages. With no salt, they are never stored."""
+    owner = names[0][:OWNER_DIGITS] if names else NOBODY
+    _, label, generation, bucket, digest = BODY.unpack(bytes.fromhex(owner))
+    if label.hex() == RESERVED_LABEL or not all(name.startswith(owner) for name in names):
+        return None, []
     salt = Salt(label.hex(), generation, bucket, digest.hex())
-    return (
-        None if salt.tenant_label == RESERVED_LABEL else (salt, bytes.fromhex(name[OWNER_DIGITS:]))
-    )
+    return salt, [bytes.fromhex(name[OWNER_DIGITS:]) for name in names]

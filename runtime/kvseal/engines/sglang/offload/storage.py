@@ -1,103 +1,74 @@
-"""The back end. HiCache calls it from threads of its own, on every rank."""
+"""HiCache's storage back end. HiCache calls it from threads of its own, on every rank."""
 
-import hashlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from kvseal.core.encoding import encode
 from kvseal.core.pod import Pod
+from kvseal.engines import contract
+from kvseal.engines.contract import BlockFormat, BlockStore, Budget, Holder, Supervisor
 from kvseal.engines.sglang.offload import keys
-from kvseal.engines.sglang.offload.staging import Staging
-from kvseal.state.snapshot import ORDERED, UNREADABLE, PolicySnapshot
-from kvseal.store import metrics
-from kvseal.store.entries import Address, Entries
-from kvseal.transfer.budget import Budget
+from kvseal.engines.sglang.offload.host_pool import HostPool
+from kvseal.engines.sglang.patches import STORE
 
 # Raise it when the bytes of a page change their meaning: old entries then become misses.
 PAGE_FORMAT = 1
-BATCH_BYTES = 32 << 20
 
 
 class SealedStorage(HiCacheStorage):  # type: ignore[misc]
     def __init__(self, config: Any, _: object) -> None:
-        self._config = config
-        self._pod = pod = Pod.from_env()
-        self._entries = Entries.connect(
-            pod.store_url or "", ring=pod.ring, policy=pod.policy, prefix=pod.store_prefix
-        )
-        self._snapshot = PolicySnapshot(UNREADABLE, None, 0)
-        self._spoiled = False
+        STORE.subclass(SealedStorage)
+        self._pod = Pod.from_env()
+        self._entries = contract.connect(self._pod)
+        # Where every rank has the same KV, as with MLA, the first writes it and all read it.
+        self._share = (0, 1) if config.is_rank_replicated else (config.tp_rank, config.tp_size)
 
     def register_mem_pool_host(self, pool: Any) -> None:
-        self.staging = Staging(pool)
-        page, config = self.staging.by_page[0], self._config
-        # Where every rank has the same KV, as with MLA, the first writes it and all read it.
-        rank, ranks = (0, 1) if config.is_rank_replicated else (config.tp_rank, config.tp_size)
-        kernel = get_exec().kernel.attention_backend
-        layout = repr(
-            (PAGE_FORMAT, type(pool).__name__, pool.layout, pool.dtype, page.shape, kernel)
-        )
-        self._layout = hashlib.sha256(encode(layout, rank, ranks)).digest()
-        self._page_bytes: int = page.nbytes
-        self._batch = max(BATCH_BYTES // page.nbytes, 1)
+        self.host = HostPool(pool)
+        page, kernel = self.host.staging.by_page[0], get_exec().kernel.attention_backend
+        layout = PAGE_FORMAT, type(pool).__name__, pool.layout, pool.dtype, page.shape, kernel
+        form = BlockFormat.of(page.nbytes, repr(layout), *self._share)
+        self._store = BlockStore(self._entries, self._pod.provenance, form)
+
+    def bind(self, supervisor: Supervisor, cache: Any) -> None:
+        self._supervisor = supervisor
         # The rate is the pod's, and each writer has an equal share of it.
-        writers = ranks * get_parallel().dp_size
-        self._budget = Budget(lambda: self._snapshot.policy.max_write_rate, page.nbytes * writers)
-
-    # For the scheduler
-
-    def follow(self, snapshot: PolicySnapshot) -> None:
-        before, self._snapshot = self._snapshot, snapshot
-        if snapshot.ring:
-            keys.follow(snapshot.ring)
-        if (before.policy, before.ring and before.ring.identity) != (
-            snapshot.policy,
-            snapshot.ring and snapshot.ring.identity,
-        ):
-            self.staging.mark_stale(lambda salt, identity: snapshot.bar(salt, identity) in ORDERED)
-
-    def stop_saving(self) -> None:
-        """After a violation, nothing says which pages on their way here are sound."""
-        self._spoiled = True
-
-    # For HiCache
+        self._budget = Budget(supervisor.ledger, self._share[1] * get_parallel().dp_size)
+        supervisor.followers += [keys.follow, self.host.staging.follow]
+        supervisor.staged = self.host.staging.stale
+        STORE.wrap(cache, "_handle_prefetch_result", functools.partial(_forget_misses, cache))
 
     def batch_exists(self, names: Sequence[str], _: object = None) -> int:
-        return self._entries.count_present(self._addresses(names))
+        salt, prompts = keys.parse(names)
+        return self._entries.count_present(self._store.addresses(salt, prompts)) if salt else 0
 
-    def batch_get_v1(
-        self, names: Sequence[str], slots: torch.Tensor, _: object = None
-    ) -> list[bool]:
-        addresses, pages, loaded = self._addresses(names), self.staging.pages(slots), 0
-        if addresses and (ring := self._snapshot.ring):
-            self.staging.note_load(pages, addresses[0].salt, ring.identity)
-        while loaded < len(addresses):
-            wanted = addresses[loaded : loaded + self._batch]
-            count = self._load(wanted, pages[loaded:])
-            loaded += count
-            if count < len(wanted):
+    def batch_get_v1(self, names: Sequence[str], slots: torch.Tensor, _: Any = None) -> list[bool]:
+        (salt, prompts), pages, loaded = keys.parse(names), self.host.pages(slots), 0
+        if salt and (ring := self._supervisor.ledger.snapshot.ring):
+            self.host.staging.note_load(pages, Holder(salt, ring.identity))
+        while salt and loaded < len(prompts):
+            run = slice(loaded, min(loaded + self._store.batch, len(prompts)))
+            loaded += self._store.load(salt, prompts[run], self.host.staging.targets(pages[run]))
+            if loaded < run.stop:
                 break
         return [at < loaded for at in range(len(names))]
 
-    def batch_set_v1(
-        self, names: Sequence[str], slots: torch.Tensor, _: object = None
-    ) -> list[bool]:
-        addresses, pages = self._addresses(names), self.staging.pages(slots)
-        if not addresses:
+    def batch_set_v1(self, names: Sequence[str], slots: torch.Tensor, _: Any = None) -> list[bool]:
+        (salt, prompts), pages, store = keys.parse(names), self.host.pages(slots), self._store
+        if not salt:
             return [True] * len(names)
-        allowed = 0 if self._spoiled else self._budget.take(len(addresses))
-        for address in addresses[allowed:]:
-            reason = "violation" if self._spoiled else "write_rate"
-            metrics.tenant(address.salt.tenant_label).drop(reason)
+        # After a violation, nothing says which pages on their way here are sound.
+        spoiled = self._supervisor.violated
+        allowed = 0 if spoiled else self._budget.take(len(names), store.block_bytes)
+        contract.count_dropped(salt, "violation" if spoiled else "write_rate", len(names) - allowed)
         stored: list[bool] = []
-        for start in range(0, allowed, self._batch):
-            run = slice(start, min(start + self._batch, allowed))
-            stored += self._save(addresses[run], pages[run])
+        for start in range(0, allowed, store.batch):
+            run = slice(start, min(start + store.batch, allowed))
+            stored += store.save(salt, prompts[run], self.host.staging.gather(pages[run]))
         return stored + [False] * (len(names) - allowed)
 
     def exists(self, name: str) -> bool:
@@ -111,26 +82,9 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
 
     get = set = batch_get = batch_set = _unused
 
-    def _addresses(self, names: Sequence[str]) -> list[Address]:
-        """A call's pages are of one prompt, so all have one or none does."""
-        provenance, pages = self._pod.provenance, filter(None, map(keys.parse, names))
-        return [Address(salt, provenance, prompt, extra=self._layout) for salt, prompt in pages]
 
-    def _load(self, addresses: list[Address], pages: list[int]) -> int:
-        payloads = [np.frombuffer(one, np.uint8) for one in self._entries.get_run(addresses)]
-        count = [*(len(one) == self._page_bytes for one in payloads), False].index(False)
-        for payload, page in zip(payloads[:count], pages, strict=False):
-            target = self.staging.by_page[page]
-            np.copyto(target.numpy(), payload.reshape(target.shape))
-        for payload in payloads:
-            payload.fill(0)
-        return count
-
-    def _save(self, addresses: list[Address], pages: list[int]) -> list[bool]:
-        rows, by_page = np.empty((len(pages), self._page_bytes), np.uint8), self.staging.by_page
-        for row, page in zip(rows, pages, strict=True):
-            np.copyto(row.reshape(by_page.shape[1:]), by_page[page].numpy())
-        try:
-            return self._entries.put_many(list(zip(addresses, rows, strict=True)))
-        finally:
-            rows.fill(0)
+def _forget_misses(cache: Any, handle: Callable[[Any], None], operation: Any) -> None:
+    """Take what did not load out of HiCache's existence cache, or it would never be replaced."""
+    loaded = operation.completed_tokens // cache.page_size
+    cache.storage_existence_cache.pool(PoolName.KV).invalidate_beyond(operation.hash_value, loaded)
+    handle(operation)

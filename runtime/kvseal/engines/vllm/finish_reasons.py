@@ -1,6 +1,5 @@
 """How a request's end travels between vLLM's core and its API process."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,17 +22,11 @@ def error_output(request: Any) -> EngineCoreOutput:
     return output
 
 
-def note_stop_strings(processor: Any) -> None:
-    """The core sees a stop string as an abort, and would zero a prompt that is worth keeping."""
-    process = processor.process_outputs
-
-    @functools.wraps(process)
-    def process_noting(*args: Any, **kwargs: Any) -> Any:
-        processed = process(*args, **kwargs)
-        processed.reqs_to_abort.extend([_STOPPED + one for one in processed.reqs_to_abort])
-        return processed
-
-    processor.process_outputs = process_noting
+def note_stop_strings(process: Any, *args: Any, **kwargs: Any) -> Any:
+    """Mark the requests that a stop string ended. The core would zero them as aborted."""
+    processed = process(*args, **kwargs)
+    processed.reqs_to_abort.extend([_STOPPED + one for one in processed.reqs_to_abort])
+    return processed
 
 
 def stopped_by_text(request_ids: Iterable[str]) -> set[str]:

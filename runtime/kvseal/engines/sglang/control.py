@@ -1,0 +1,67 @@
+"""How the API process reaches SGLang's schedulers."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sglang.srt.managers.io_struct import GenerateReqInput, SetInternalStateReq
+
+from kvseal.core.pod import Pod
+from kvseal.engines.contract import Call, Failed, PolicySnapshot
+from kvseal.engines.sglang.patches import API_SERVER
+
+
+class TimedCall(NamedTuple):
+    call: Call
+    now: float
+
+
+class Control:
+    """An `EngineControl`. Calls and the policy travel in a message that every rank is given."""
+
+    def __init__(self, manager: Any, pod: Pod) -> None:
+        self._manager, self._pod = manager, pod
+        self._sent: PolicySnapshot | None = None
+        self._dispatch = API_SERVER.wrap(manager, "_dispatch_to_scheduler", self._after_policy)
+
+    @property
+    def longest_prompt(self) -> int:
+        return int(self._manager.max_req_input_len - 1)
+
+    async def ask(self, call: Call) -> list[Any]:
+        self._send_policy()
+        message = SetInternalStateReq(server_args=TimedCall(call, time.monotonic()))
+        answers = dict(await self._manager.set_internal_state(message))
+        return [answers[number] for number in sorted(answers)]
+
+    async def send(self, scheduler: int, tokens: list[int], salt: str) -> int:
+        request = GenerateReqInput(
+            rid=f"kvseal-self-test-{secrets.token_hex(4)}",
+            input_ids=list(tokens),
+            cache_salt=salt,
+            sampling_params={"max_new_tokens": 1, "temperature": 0},
+            routed_dp_rank=scheduler,
+            log_metrics=False,
+        )
+        try:
+            (answer,) = [one async for one in self._manager.generate_request(request)]
+        except Exception as error:
+            if getattr(error, "status_code", None) == 500:
+                raise Failed("its own request ended in an error") from None
+            raise
+        return int(answer["meta_info"]["cached_tokens"])
+
+    def is_stopping(self, error: Exception) -> bool:
+        return bool(self._manager.gracefully_exit)
+
+    def _after_policy(self, dispatch: Callable[[Any], Any], obj: Any) -> Any:
+        """Send a new policy first, so that no request is judged by one older than its admission."""
+        self._send_policy()
+        return dispatch(obj)
+
+    def _send_policy(self) -> None:
+        snapshot = PolicySnapshot.read(self._pod, time.time())
+        if not (self._sent and snapshot.same_as(self._sent)):
+            self._sent = snapshot
+            self._dispatch(SetInternalStateReq(server_args=snapshot))

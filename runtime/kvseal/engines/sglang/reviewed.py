@@ -1,0 +1,25 @@
+"""What SGLang's pools and model runner hold, beside the pages, that carries no KV between steps."""
+
+from kvseal.engines.settings import by_reason
+
+REVIEWED = by_reason(
+    {
+        "weights, and what loads, moves or counts them": """
+            runner.model runner.loader runner.*_config runner.server_args runner.lora_manager
+            runner.*weight* runner.eplb_manager runner.expert_* runner.kv_cache_configurator
+            runner.ngram_embedding_manager runner.layer_info runner.*_group runner.*_layers
+        """,
+        "activations, which each step writes before it reads them": """
+            runner.*_runner runner.graph_shared_output runner.uocr_greedy_graph
+        """,
+        "the kernels' metadata and workspace, which each step writes before it reads them": """
+            runner.*attn_backend* runner.capture_*_hooks
+        """,
+        "a running request's settings and logits, which the next one's overwrite": """
+            runner.sampler runner.*sampling_* runner.watermark
+        """,
+        "the pages' own memory, and the events of their transfers": """
+            pool._post_capture_owner* pool.layer_transfer_counter
+        """,
+    }
+)

@@ -1,1 +1,0 @@
-"""Moves blocks between the engine's pool and the sealed store. `connector` binds it to vLLM."""

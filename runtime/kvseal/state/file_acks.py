@@ -1,0 +1,88 @@
+"""Acks for the ranks of one pod: a mapped file, which costs no message and no collective."""
+
+import itertools
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvseal.core.errors import KvsealError
+from kvseal.state.acks import Count
+from kvseal.state.plan import Finding
+
+PATIENCE_SECONDS = 120
+WORD = 8
+FIELDS = len(Finding._fields)
+# A rank's part begins with its last step and its counts. A slot for each step in flight follows.
+STEP, HEADER = 0, 1 + len(Count)
+
+
+class FileAcks:
+    """`depth` is more steps than can be in flight, and `findings` the most in one step."""
+
+    def __init__(self, ranks: int, depth: int, findings: int, path: str | None = None) -> None:
+        if path is None:
+            descriptor, path = tempfile.mkstemp(prefix="kvseal-acks-")
+            os.close(descriptor)
+        self._path, self._shape = path, (ranks, depth, findings)
+        size = HEADER + depth * (1 + findings * FIELDS)
+        with Path(path).open("r+b") as file:
+            # Or a full disk would end the process at its first finding.
+            os.posix_fallocate(file.fileno(), 0, ranks * size * WORD)
+            words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self._parts = [_Part(words[at * size : (at + 1) * size], depth) for at in range(ranks)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileAcks, (*self._shape, self._path)
+
+    def sender(self, rank: int) -> "_Part":
+        # An engine may count its ranks across all its data-parallel groups.
+        return self._parts[rank % len(self._parts)]
+
+    def joined(self) -> None:
+        Path(self._path).unlink()
+
+    def collect(self, step: int) -> list[Finding]:
+        findings: list[Finding] = []
+        for rank, part in enumerate(self._parts):
+            # A rank posts before it computes, so by the time of the output there is seldom a wait.
+            if part.words[STEP] < step:
+                self._wait(rank, step)
+            words, at = part.words, part.slot_of(step)
+            for start in range(at + 1, at + 1 + words[at] * FIELDS, FIELDS):
+                findings.append(Finding(*words[start : start + FIELDS]))
+        return findings
+
+    def counts(self, what: Count) -> list[int]:
+        return [part.words[what] for part in self._parts]
+
+    def _wait(self, rank: int, step: int) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._parts[rank].words[STEP] < step:
+            if time.monotonic() > deadline:
+                raise KvsealError(f"rank {rank} did not confirm that it had checked step {step}")
+            time.sleep(0.0001)
+
+
+class _Part:
+    """The words that one rank writes."""
+
+    def __init__(self, words: memoryview, depth: int) -> None:
+        self.words, self.depth = words, depth
+        self._slot = (len(words) - HEADER) // depth
+
+    def slot_of(self, step: int) -> int:
+        return HEADER + step % self.depth * self._slot
+
+    def post(self, step: int, findings: Sequence[Finding]) -> None:
+        words, at = self.words, self.slot_of(step)
+        words[at] = len(findings)
+        for offset, number in enumerate(itertools.chain(*findings), at + 1):
+            words[offset] = number
+        words[STEP] = step
+
+    def count(self, what: Count) -> None:
+        self.words[what] += 1

@@ -1,0 +1,172 @@
+"""A rank's half of a transfer: it moves blocks, while other threads seal and talk to the store.
+
+Only the model's thread touches a pool, and only if the blocks' lease still stands. A save is
+copied out in the step that asks for it, and a load is copied in before it is reported. So a slow
+store can never seal, or overwrite, a block that has since gone to someone else.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from kvseal.state.guard import RankGuard
+from kvseal.transfer.layout import Layout
+from kvseal.transfer.plan import Transfer
+from kvseal.transfer.staging import Staging
+from kvseal.transfer.store import BlockStore, count_dropped
+
+log = logging.getLogger(__name__)
+
+# Saves past this much waiting are dropped, so a slow store costs hits and not memory.
+BACKLOG_BYTES = 1 << 30
+# A load that gets no further for this long is recomputed.
+STALL_SECONDS = 2.0
+
+
+@dataclass
+class _Load:
+    """All of one request's loads, which work or fail together."""
+
+    deadline: float
+    batches: deque[tuple[Transfer, Future[torch.Tensor | None]]] = field(default_factory=deque)
+
+
+class Mover:
+    """`layouts` and `stores` have one for each pool."""
+
+    def __init__(
+        self,
+        guard: RankGuard,
+        layouts: Sequence[Layout],
+        stores: Sequence[BlockStore],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._guard, self._layouts, self._stores = guard, layouts, stores
+        self._clock = clock
+        self._loads: dict[str, _Load] = {}
+        self._saves: deque[tuple[int, Future[None]]] = deque()
+        self._backlog = 0
+        self._closed = False
+        self._staging = Staging()
+        self._readers = ThreadPoolExecutor(2, "kvseal-load")
+        self._writer = ThreadPoolExecutor(1, "kvseal-save")
+
+    def save(self, transfers: Iterable[Transfer]) -> None:
+        """Copy a step's saves out. Call it in that step, after the forward pass."""
+        for transfer in transfers:
+            self._retire_saves()
+            reason = None if self._holds(transfer) else "lease"
+            for batch in self._batches(transfer):
+                # Nothing after a gap could be loaded, so one dropped batch takes the rest with it.
+                if reason := reason or self._stage(batch):
+                    count_dropped(batch.salt, reason, len(batch.blocks))
+            self._writer.submit(self._guard.save_ended)
+
+    def start_loads(self, transfers: Iterable[Transfer]) -> None:
+        for transfer in transfers:
+            load = self._loads.setdefault(transfer.request_id, _Load(self._clock() + STALL_SECONDS))
+            for batch in self._batches(transfer):
+                load.batches.append((batch, self._readers.submit(self._open, batch)))
+
+    def finish_loads(self) -> dict[str, bool]:
+        """The requests whose loads have ended, each exactly once, and whether they worked."""
+        ended = {}
+        for request_id, load in list(self._loads.items()):
+            if (worked := self._advance(load)) is not None:
+                ended[request_id] = worked
+                _discard(self._loads.pop(request_id))
+        return ended
+
+    def close(self) -> None:
+        """Stop. Waiting saves are not sent, and their copies are zeroed."""
+        self._closed = True
+        for load in self._loads.values():
+            _discard(load)
+        self._readers.shutdown(wait=False)
+        self._writer.shutdown(wait=False)
+        self._staging.close()
+
+    def _holds(self, transfer: Transfer) -> bool:
+        return self._guard.holds(transfer.pool, transfer.lease, transfer.blocks)
+
+    def _batches(self, transfer: Transfer) -> list[Transfer]:
+        return transfer.batches(self._stores[transfer.pool].batch)
+
+    def _retire_saves(self) -> None:
+        while self._saves and self._saves[0][1].done():
+            size, saved = self._saves.popleft()
+            self._backlog -= size
+            _log_failure("save", saved)
+
+    def _stage(self, batch: Transfer) -> str | None:
+        """Copy a batch out for the writer. Returns why it could not."""
+        layout = self._layouts[batch.pool]
+        size = len(batch.blocks) * layout.block_bytes
+        if self._backlog + size > BACKLOG_BYTES:
+            return "backlog"
+        try:
+            rows = layout.read(batch.blocks)
+        except torch.OutOfMemoryError:
+            return "memory"
+        self._saves.append((size, self._writer.submit(self._seal, batch, rows)))
+        self._backlog += size
+        return None
+
+    def _advance(self, load: _Load) -> bool | None:
+        while load.batches and load.batches[0][1].done():
+            batch, opened = load.batches[0]
+            if _log_failure("load", opened) or (rows := opened.result()) is None:
+                return False
+            if not self._holds(batch):
+                return False
+            try:
+                self._staging.wipe(self._layouts[batch.pool].write(batch.blocks, rows))
+            except torch.OutOfMemoryError:
+                log.warning("dropped a load: the device has no memory to stage it")
+                return False
+            load.batches.popleft()
+            load.deadline = self._clock() + STALL_SECONDS
+        if not load.batches:
+            return True
+        return None if self._clock() < load.deadline else False
+
+    def _seal(self, batch: Transfer, copied: Callable[[], torch.Tensor]) -> None:
+        rows, sent = copied().numpy(), False
+        try:
+            if not self._guard.vouches_for(batch.lease.step):
+                count_dropped(batch.salt, "violation", len(batch.blocks))
+            elif sent := not self._closed:
+                self._stores[batch.pool].save(batch.salt, batch.fingerprints, rows)
+        finally:
+            if not sent:
+                rows.fill(0)
+
+    def _open(self, batch: Transfer) -> torch.Tensor | None:
+        rows = self._layouts[batch.pool].new_rows(len(batch.blocks))
+        loaded = self._stores[batch.pool].load(batch.salt, batch.fingerprints, list(rows.numpy()))
+        if loaded == len(rows):
+            return rows
+        rows[:loaded].zero_()
+        return None
+
+
+def _discard(load: _Load) -> None:
+    for _, opened in load.batches:
+        if not opened.cancel():
+            opened.add_done_callback(_wipe)
+
+
+def _wipe(opened: Future[torch.Tensor | None]) -> None:
+    if not opened.exception() and (rows := opened.result()) is not None:
+        rows.zero_()
+
+
+def _log_failure(kind: str, done: Future[torch.Tensor | None] | Future[None]) -> bool:
+    if error := done.exception():
+        log.error("dropped a %s: %s", kind, type(error).__name__)
+    return error is not None

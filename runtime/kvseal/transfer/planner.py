@@ -1,0 +1,183 @@
+"""The scheduler's half of a transfer: it decides which blocks to load and save, and never waits."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from kvseal.core.encoding import keyed_hash
+from kvseal.core.pod import Pod
+from kvseal.core.prompt import chain
+from kvseal.core.salt import Salt
+from kvseal.state.pools import PoolKind
+from kvseal.state.supervisor import Supervisor
+from kvseal.state.tickets import Ticket
+from kvseal.store.entries import Entries
+from kvseal.transfer.budget import Budget
+from kvseal.transfer.plan import Transfer
+from kvseal.transfer.store import BlockFormat, BlockStore, count_dropped
+from kvseal.transfer.stored import StoredBlocks, longest_hit
+
+log = logging.getLogger(__name__)
+
+LOOKUP_SECONDS = 1.0
+# After a lookup runs out of time, requests do without the store for this long.
+REST_SECONDS = 5.0
+# A request's block ids, by column, for each pool.
+Tables = Sequence[Sequence[int]]
+
+
+@dataclass
+class _Prompt:
+    ticket: Ticket
+    deadline: float
+    lookup: Future[list[StoredBlocks]] | None
+    pools: list[StoredBlocks] = field(default_factory=list)
+    next_save: float = math.inf  # in tokens computed
+    loading: list[range] | None = None
+
+
+class Planner:
+    """`formats` has, for each rank, one for each pool."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        entries: Entries,
+        pod: Pod,
+        formats: Sequence[Sequence[BlockFormat]],
+        budget: Budget,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._supervisor, self._entries, self._pod = supervisor, entries, pod
+        self._stores = [
+            [BlockStore(entries, pod.provenance, form) for form in ranks]
+            for ranks in zip(*formats, strict=True)
+        ]
+        self._grain = math.lcm(*(pool.block_size for pool in supervisor.pools))
+        self._budget = budget
+        self._clock = clock
+        self._prompts: dict[str, _Prompt] = {}
+        self._resting_until = clock()
+        self._threads = ThreadPoolExecutor(2, "kvseal-lookup")
+
+    def begin(self, ticket: Ticket, token_ids: Sequence[int], adapter: str | None = None) -> None:
+        """Start asking the store. A request that never begins is never loaded or saved.
+
+        The token ids and the adapter's hash must be all that determines its state.
+        """
+        now, owner = self._clock(), ticket.owner
+        if owner.bar or owner.is_reserved or len(token_ids) < self._grain:
+            return
+        if now >= self._resting_until:
+            lookup = self._threads.submit(self._look_up, owner.holder.salt, token_ids, adapter)
+            self._prompts[ticket.request_id] = _Prompt(ticket, now + LOOKUP_SECONDS, lookup)
+
+    def loadable(self, request_id: str, cached: int, total: int) -> int | None:
+        """How many tokens the store can add to the `cached` ones, or None to be asked again."""
+        prompt = self._prompts.get(request_id)
+        if prompt is None or prompt.loading is not None:  # one try, or a failure would loop
+            return 0
+        if prompt.lookup is not None:
+            if not prompt.lookup.done() and self._clock() < prompt.deadline:
+                return None
+            if not prompt.lookup.done() or prompt.lookup.exception():
+                self._rest(request_id)
+                return 0
+            prompt.pools, prompt.lookup, prompt.next_save = prompt.lookup.result(), None, 0
+        # The last token is always computed, as on a hit in the engine, so the outputs are equal.
+        return longest_hit(prompt.pools, cached, total - 1) - cached
+
+    def load(self, request_id: str, tables: Tables, cached: int, tokens: int) -> list[Transfer]:
+        """The transfers for an answer of `loadable`, now that the request has its blocks."""
+        prompt = self._prompts[request_id]
+        prompt.loading = [pool.needed(cached, cached + tokens) for pool in prompt.pools]
+        return [self._transfer(prompt, at, run, tables) for at, run in enumerate(prompt.loading)]
+
+    def load_failed(self, request_id: str) -> None:
+        """Have what is recomputed saved again, which replaces a damaged entry."""
+        if (prompt := self._prompts.get(request_id)) and prompt.loading:
+            for pool, run in zip(prompt.pools, prompt.loading, strict=True):
+                pool.present[run.start :] = [False] * (len(pool.present) - run.start)
+
+    def has_unsaved(self, request_id: str, computed: int) -> bool:
+        prompt = self._prompts.get(request_id)
+        return prompt is not None and computed >= prompt.next_save and not prompt.ticket.owner.bar
+
+    def save(self, request_id: str, tables: Tables, computed: int) -> list[Transfer]:
+        """The prompt's blocks that the store lacks, of those that are whole after this step.
+
+        That includes hits in the engine: a chat's next turn holds the last one's answer.
+        """
+        prompt, saves = self._prompts[request_id], []
+        for at, (pool, ranks) in enumerate(zip(prompt.pools, self._stores, strict=True)):
+            wanted = pool.offer(computed, tables[at])
+            granted = self._budget.take(len(wanted), sum(store.block_bytes for store in ranks))
+            if granted:
+                saves.append(self._transfer(prompt, at, wanted[:granted], tables))
+                self._supervisor.begin_save(prompt.ticket)
+                for column in wanted[:granted]:
+                    pool.present[column] = True
+            if granted < len(wanted):
+                # Nothing after a gap could be loaded, so the rest of the prompt goes too.
+                dropped = pool.present[wanted[granted] :].count(False) * len(ranks)
+                count_dropped(prompt.ticket.owner.holder.salt, "write_rate", dropped)
+                prompt.next_save = math.inf
+                return saves
+        prompt.next_save = min(pool.next_whole for pool in prompt.pools)
+        return saves
+
+    def end(self, request_id: str) -> None:
+        if (prompt := self._prompts.pop(request_id, None)) and prompt.lookup:
+            prompt.lookup.cancel()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _transfer(
+        self, prompt: _Prompt, pool: int, columns: Sequence[int], tables: Tables
+    ) -> Transfer:
+        ticket, fingerprints = prompt.ticket, prompt.pools[pool].fingerprints
+        return Transfer(
+            ticket.request_id,
+            ticket.owner.holder.salt,
+            self._supervisor.ledger.lease(ticket),
+            pool,
+            [fingerprints[column] for column in columns],
+            [tables[pool][column] for column in columns],
+        )
+
+    def _look_up(
+        self, salt: Salt, token_ids: Sequence[int], adapter: str | None
+    ) -> list[StoredBlocks]:
+        ring, found = self._pod.ring(), []
+        chains = {}
+        for size in {spec.block_size for spec in self._supervisor.pools}:
+            chains[size] = chain(ring, token_ids, size)
+            if adapter:
+                key = ring.identity_key("adapted-prompt")
+                chains[size] = [keyed_hash(key, adapter, one) for one in chains[size]]
+        for spec, ranks in zip(self._supervisor.pools, self._stores, strict=True):
+            fingerprints = chains[spec.block_size]
+            present = self._present(spec.kind, ranks, salt, fingerprints)
+            found.append(StoredBlocks(spec, fingerprints, present))
+        return found
+
+    def _present(
+        self, kind: PoolKind, ranks: list[BlockStore], salt: Salt, fingerprints: list[bytes]
+    ) -> list[bool]:
+        by_block = zip(*(store.addresses(salt, fingerprints) for store in ranks), strict=True)
+        addresses = [address for shares in by_block for address in shares]
+        if kind is PoolKind.PREFIX:
+            run = self._entries.count_present(addresses) // len(ranks)
+            return [at < run for at in range(len(fingerprints))]
+        shares = self._entries.which_present(addresses)
+        return [all(shares[at : at + len(ranks)]) for at in range(0, len(shares), len(ranks))]
+
+    def _rest(self, request_id: str) -> None:
+        self.end(request_id)
+        if self._clock() >= self._resting_until:
+            log.warning("got no answer from the store, and skips it for %g s", REST_SECONDS)
+            self._resting_until = self._clock() + REST_SECONDS

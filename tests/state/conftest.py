@@ -1,0 +1,1 @@
+from tests.state.rig import place  # noqa: F401

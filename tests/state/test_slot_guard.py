@@ -1,0 +1,100 @@
+"""The check of a table that names a slot for each token, on each device."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvseal.state import slot_guard as slots
+from kvseal.state.plan import NOBODY, BlockChanges, StepPlan
+from kvseal.state.pools import Pool, PoolKind
+from kvseal.state.slot_guard import SlotGuard, Slots
+from tests.state import rig
+from tests.state.rig import plan
+
+ACME, ZEPHYR = 1, 2
+SOUND = [[6, 7, 8, 3], [9, 9, 9, 9], [2, 3, 4, 5]]
+
+
+class Rank:
+    """Blocks have two slots. Ticket 10 has the last row, and ticket 20 most of the first."""
+
+    def __init__(self, device):
+        self.acks = rig.file_acks()
+        pool = Pool(rig.spec(6, block_size=2), [torch.ones(12, 4, device=device)])
+        self.guard = SlotGuard(self.acks.sender(0), [pool])
+        self.table = torch.tensor(SOUND, dtype=torch.int32, device=device)
+        self.rows = torch.tensor([2, 0], device=device)
+        self.written = torch.tensor([4, 5, 8], device=device)
+
+    def step(self, plan):
+        """Returns the ticket, the block and its owner of each finding."""
+        self.guard.begin(plan)
+        numbers = np.array([[10, 20], [ACME, ZEPHYR], [4, 3], [2, 1]])
+        self.guard.check(*numbers[:2], [Slots(*numbers[2:], self.table, self.rows, self.written)])
+        return [(one.ticket, one.block, one.owner) for one in self.acks.collect(plan.step)]
+
+
+@pytest.fixture
+def rank(place):
+    rank = Rank(place)
+    assert rank.step(plan(1, grants={1: ACME, 2: ACME, 3: ZEPHYR, 4: ZEPHYR})) == []
+    assert rank.table.tolist() == SOUND
+    return rank
+
+
+@pytest.mark.parametrize("most", [slots.MOST_SLOTS, 1], ids=["at once", "in parts"])
+@pytest.mark.parametrize(
+    ("column", "left"), [(0, [0, 0, 8, 3]), (1, [6, 0, 8, 3]), (2, [6, 7, 0, 3])]
+)
+def test_anothers_slot_is_taken_out_and_reported(rank, monkeypatch, column, left, most):
+    monkeypatch.setattr(slots, "MOST_SLOTS", most)
+    rank.table[0, column] = 4
+    assert rank.step(plan(2)) == [(20, 2, ACME)]
+    assert rank.table[0].tolist() == left
+
+
+def test_rows_are_checked_together_only_while_that_pads_them_by_little():
+    lengths = np.array([1 << 19, *[1 << 13] * 1000])
+    parts = [(part.start, part.stop) for part in slots._parts(lengths)]
+    assert parts == [(0, 2), (2, 514), (514, 1001)]
+
+
+def test_a_write_to_anothers_slot_goes_to_the_null_block(rank):
+    rank.written[1] = 7
+    assert rank.step(plan(2)) == [(10, 3, ZEPHYR)]
+    assert rank.written.tolist() == [4, 0, 8]
+
+
+@pytest.mark.parametrize(("grants", "owner"), [({}, NOBODY), ({1: ZEPHYR}, ZEPHYR)])
+def test_a_slot_becomes_stale_when_its_block_is_zeroed(rank, grants, owner):
+    assert rank.step(plan(2, scrub=[1], grants=grants)) == [(10, 1, owner)]
+    assert rank.table[2].tolist() == [0, 0, 4, 5]
+
+
+@pytest.mark.parametrize("slot", [-9, 0, 12, 2**31 - 1])
+def test_a_slot_outside_the_pool_is_nobodys(rank, slot):
+    rank.table[2, 0] = slot
+    assert [(ticket, owner) for ticket, _, owner in rank.step(plan(2))] == [(10, NOBODY)]
+    assert rank.table[2, 0] == 0
+
+
+@pytest.mark.parametrize(
+    ("pool", "column", "is_finding"), [(0, 0, True), (1, 0, False), (1, 2, True), (2, 0, True)]
+)
+def test_each_kind_of_pool_is_checked_by_its_own_ids(place, pool, column, is_finding):
+    """Block 3 is the request's in every space but the one in which it is planted."""
+    specs = [rig.spec(6, 2, kind, kind.name, 2 * (kind is PoolKind.WINDOW)) for kind in PoolKind]
+    acks = rig.file_acks()
+    guard = SlotGuard(acks.sender(0), [Pool(s, [torch.ones(6, 4, device=place)]) for s in specs])
+    grants = [{1: ACME, 2: ACME, 4: ACME, 3: ZEPHYR if at == pool else ACME} for at in range(3)]
+    guard.begin(StepPlan(1, {s.space.name: BlockChanges(grants=grants.pop(0)) for s in specs}))
+    rows = [[2, 3, 4, 5, 8], [2, 3, 4, 5, 8], [1]]
+    rows[pool][column] = 3 if pool == 2 else 6
+    tables = [torch.tensor([row], dtype=torch.int32, device=place) for row in rows]
+    first = torch.tensor([0], device=place)
+    used = [Slots(*np.array([[t.size(1)], [1]]), t, first, t[0, -1:].long()) for t in tables]
+    guard.check(np.array([10]), np.array([ACME]), used)
+    assert {(one.pool, one.block) for one in acks.collect(1)} == (
+        {(pool, 3)} if is_finding else set()
+    )
+    assert tables[pool][0, column] == 0
