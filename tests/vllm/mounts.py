@@ -40,9 +40,9 @@ def set_policy(env, **changes):
     return policy
 
 
-def salt_of(env, tenant, generation=0, bucket=BUCKET):
+def salt_of(env, tenant, generation=0, bucket=BUCKET, **within):
     pod = Pod.from_env(env)
-    boundary = Boundary(tenant=tenant, **vars(pod.provenance))
+    boundary = Boundary(tenant=tenant, **within, **vars(pod.provenance))
     return Salt.of(boundary, pod.ring(), generation=generation, bucket=bucket)
 
 

@@ -14,6 +14,8 @@ its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks`, if they are in one p
     its allocator hands blocks out           ledger.spaces[name].allocate(blocks)
     its prefix index gives a hit             ledger.spaces[name].share(blocks)
     a block's last reference goes            ledger.spaces[name].release({block: is_indexed})
+    it picks a batch                         its FairShare's begin, and if that is contended,
+                                             make_room, order and charge
     it picks a batch, if per_boundary        turns.begin(…), turns.may_start(…), turns.end(…)
     a step adds blocks to requests           claim(name, [(ticket, blocks)]), and for a TableGuard
                                              ledger.note_spans({id: each pool's span(columns)})
@@ -50,6 +52,7 @@ from kvseal.state.accounting import account_for
 from kvseal.state.acks import RankAcks
 from kvseal.state.blocks import BlockLedger
 from kvseal.state.device import at as device_at
+from kvseal.state.fair_share import FairShare
 from kvseal.state.file_acks import FileAcks
 from kvseal.state.guard import RankGuard
 from kvseal.state.owners import Numbers
@@ -61,7 +64,6 @@ from kvseal.state.snapshot import PolicySnapshot
 from kvseal.state.supervisor import Call, Supervisor
 from kvseal.state.table_guard import Table, TableGuard
 from kvseal.state.tickets import Ticket
-from kvseal.state.turns import Waiting
 from kvseal.transfer.budget import Budget
 from kvseal.transfer.layout import Layout, unknown_layout
 from kvseal.transfer.mover import Mover
@@ -73,9 +75,9 @@ from kvseal.transfer.store import BlockFormat, BlockStore, connect, count_droppe
 # fmt: off
 __all__ = [  # noqa: RUF022 - by part
     # The scheduler
-    "BlockLedger", "Call", "FileAcks", "Holder", "IdSpace", "NULL_BLOCK", "PolicySnapshot",
-    "PoolKind", "PoolSpec", "RESERVED_LABEL", "RankAcks", "SchedulerHooks", "StepPlan",
-    "Supervisor", "Ticket", "Waiting",
+    "BlockLedger", "Call", "FairShare", "FileAcks", "Holder", "IdSpace", "NULL_BLOCK",
+    "PolicySnapshot", "PoolKind", "PoolSpec", "RESERVED_LABEL", "RankAcks", "SchedulerHooks",
+    "StepPlan", "Supervisor", "Ticket",
     # A rank
     "Numbers", "Pool", "RankGuard", "SlotGuard", "Slots", "Table", "TableGuard", "account_for",
     "device_at",

@@ -24,6 +24,7 @@ from typing import Any
 from kvseal.core.errors import ConfigError
 
 # Reasons that both engines have.
+FAIR = "shares a busy engine between tenants by it"
 METERED = "counts each request's tokens by it: an aborted request's reply has no usage"
 UNCACHED = "takes its cache off, which would show one tenant another's tools"
 _STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}

@@ -78,6 +78,11 @@ class Supervisor:
         """Whether a step may hold only the requests of the boundary whose turn it is."""
         return self.ledger.snapshot.policy.batching == "PerBoundary"
 
+    def weight_of(self, tenant: str) -> int:
+        """A tenant's share of a busy engine, by its label."""
+        snapshot = self.ledger.snapshot
+        return snapshot.policy.for_label(snapshot.ring, tenant).weight if snapshot.ring else 1
+
     def answer(self, call: Call) -> Any:
         """The answer to a call from the API process. Call it between steps."""
         match call:

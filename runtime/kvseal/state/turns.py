@@ -1,49 +1,53 @@
-"""`PerBoundary` batching: boundaries take steps in turn, and none is starved."""
+"""`PerBoundary` batching: which boundary has the next step."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any
 
-
-class Waiting(NamedTuple):
-    """A request that is ready to start. They sort from the one that has waited longest."""
-
-    arrival: float
-    request_id: str
-    boundary: str
+from kvseal.core.salt import Salt
 
 
 class BoundaryRoundRobin:
-    """Gives steps to boundaries in turn. Scarce places in the batch, and memory, go by arrival.
+    """Gives steps to tenants in turn, and a tenant's steps to its boundaries in turn.
 
-    A request that found no room in its own turn bars later ones until it has started. Otherwise a
-    stream of another boundary's small requests could keep it out for ever.
+    A request that found no room in its own turn bars those that are after it in the order, until
+    it has started. Otherwise a stream of another boundary's small requests could keep it out.
     """
 
     def __init__(self) -> None:
         self.turn: str | None = None
-        self._order: dict[str, None] = {}
-        self._unplaced: Waiting | None = None
+        self._rotation: dict[str, dict[str, None]] = {}
+        self._unplaced: set[Any] = set()
+        self._admitted: dict[Any, Salt] = {}
 
-    def begin(self, active: Iterable[str], waiting: Sequence[Waiting]) -> str | None:
-        """Whose step it is. `active` has the boundaries whose requests have started."""
-        if self._unplaced and self._unplaced not in waiting:
-            self._unplaced = None
-        ready = dict.fromkeys(active)
-        ready |= {one.boundary: None for one in waiting if self._admits(one.arrival)}
-        # Newcomers go last, so that a stream of them cannot keep the others from their turns.
-        order = [boundary for boundary in self._order if boundary in ready]
-        order += [boundary for boundary in ready if boundary not in self._order]
-        self._order = dict.fromkeys(order[1:] + order[:1])
-        self.turn = order[0] if order else None
+    def begin(self, active: Iterable[Salt], waiting: Sequence[tuple[Any, Salt]]) -> str | None:
+        """Whose step it is, given the salts of started requests, and the rest in their order."""
+        first = next((at for at, (one, _) in enumerate(waiting) if one in self._unplaced), None)
+        self._unplaced.intersection_update(one for one, _ in waiting)
+        self._admitted = dict(waiting if first is None else waiting[: first + 1])
+        ready: dict[str, dict[str, None]] = {}
+        for salt in (*active, *self._admitted.values()):
+            ready.setdefault(salt.tenant_label, {})[salt.boundary_digest] = None
+        rotation = {
+            tenant: dict.fromkeys(_in_order(ready[tenant], self._rotation.get(tenant, ())))
+            for tenant in _in_order(ready, self._rotation)
+        }
+        self._rotation, self.turn = rotation, None
+        if rotation:
+            tenant = next(iter(rotation))
+            rotation[tenant] = boundaries = rotation.pop(tenant)
+            self.turn = next(iter(boundaries))
+            boundaries[self.turn] = boundaries.pop(self.turn)
         return self.turn
 
-    def may_start(self, boundary: str, arrival: float) -> bool:
-        return boundary == self.turn and self._admits(arrival)
+    def may_start(self, request: Any) -> bool:
+        salt = self._admitted.get(request)
+        return salt is not None and salt.boundary_digest == self.turn
 
-    def _admits(self, arrival: float) -> bool:
-        return self._unplaced is None or arrival <= self._unplaced.arrival
-
-    def end(self, unplaced: Iterable[Waiting]) -> None:
+    def end(self, still_waiting: Iterable[Any]) -> None:
         """End the turn, given the requests that still wait for room."""
-        unplaced = [one for one in unplaced if one.boundary == self.turn]
-        self._unplaced = min(filter(None, (self._unplaced, *unplaced)), default=None)
+        self._unplaced.update(filter(self.may_start, still_waiting))
+
+
+def _in_order(ready: dict[str, Any], before: Iterable[str]) -> list[str]:
+    """Newcomers go last, so that a stream of them cannot keep the others from their turns."""
+    return list(dict.fromkeys([*(one for one in before if one in ready), *ready]))

@@ -32,7 +32,7 @@ def test_beam_search_is_refused(core):
 def test_per_boundary_retracts_nobody_for_a_request_that_may_not_start(core):
     core.follow(batching="PerBoundary")
     for number in range(8):
-        core.add(str(number), tokens(3), str(number % 4), max_tokens=8)
+        core.add(str(number), tokens(3), str(number), max_tokens=8)
     core.step(8)
     core.add("earlier", tokens(3), "orbit")
     core.step(5)

@@ -231,7 +231,8 @@ def test_what_a_window_had_left_is_no_violation_when_its_request_has_since_begun
     assert scheduler.supervisor.acks.collect(core.steps[-1].kvseal_plan.step)
     scheduler._preempt_request(scheduler.running.pop(), 0.0)
     scheduler.supervisor.ledger.spaces["kv"].condemn(range(1, 17), Cause.EXPIRED)
-    core.step()
+    core.depth = 6
+    core.step(2)
     assert (long.status, long.num_computed_tokens) == (RequestStatus.RUNNING, BLOCK - 1)
     core.depth = 1
     core.step(4)

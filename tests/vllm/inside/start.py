@@ -147,11 +147,13 @@ def test_a_pool_with_room_for_more_blocks_than_the_scheduler_has_is_refused():
 
 
 def serve(engine, verification, **changes):
+    server.API_SERVER.verify()
+
     def main():
         server.AsyncLLM.__init__(engine, config(**changes))
 
     with (
-        mock.patch.object(server.AsyncLLM, "__init__", autospec=True, return_value=None),
+        mock.patch.object(server.AsyncLLM, "__init__", return_value=None),
         mock.patch.object(server, "vllm_main", side_effect=main),
         mock.patch.object(server, "AsyncEngineArgs"),
         mock.patch.object(server, "OutputProcessor"),

@@ -1,29 +1,34 @@
-"""`PerBoundary` batching in SGLang's scheduler, which has no hook for it.
+"""Fair shares and `PerBoundary` turns in SGLang's scheduler, which has no hook for either.
 
 SGLang admits and retracts with the whole running batch in view. Only for the length of a decode
 step is one boundary's part of it taken out.
 """
 
 import copy
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from sglang.srt.managers.scheduler import AddReqResult
 
-from kvseal.engines.contract import Supervisor, Waiting
+from kvseal.engines.contract import FairShare, Supervisor
 from kvseal.engines.patches import nothing
 from kvseal.engines.sglang.patches import SCHEDULER
 
-
-def boundary(request: Any) -> str:
-    return str(request.kvseal.holder.salt.boundary_digest)
+_arrival_of, _tenant_of, _salt_of = (
+    operator.attrgetter(f"kvseal.{name}") for name in ("arrival", "tenant", "holder.salt")
+)
 
 
 class Batching:
     def __init__(self, scheduler: Any, supervisor: Supervisor, adder: type) -> None:
-        self._scheduler, self._turns = scheduler, supervisor.turns
-        self._borrowed = False
-        may_start = self._may_start
+        self._scheduler, self._supervisor, self._turns = scheduler, supervisor, supervisor.turns
+        self._fair = FairShare(supervisor.weight_of, _tenant_of, operator.attrgetter("seqlen"))
+        self._borrowed = self._read_a_prompt = False
+        self._first: Any = None
+        SCHEDULER.wrap(scheduler.schedule_planner, "calc_priority", self._in_fair_order)
+        SCHEDULER.wrap(scheduler.schedule_planner, "chunked_req_limit", self._leave_tokens)
+        may_start = self._turns.may_start
 
         class InTurn(adder):  # type: ignore[misc]
             def add_one_req(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,12 +42,33 @@ class Batching:
         self.adder = SCHEDULER.subclass(InTurn)
 
     def prefill(self, running: Any, plan: Callable[[Any], Any]) -> Any:
-        """Begins a turn. Returns SGLang's plan, or None if no prompt may be read in it."""
-        scheduler, chunked = self._scheduler, self._scheduler.chunked_req
+        """Begin a step. Returns SGLang's plan, or None if no prompt may be read in it."""
+        scheduler, fair, chunked = self._scheduler, self._fair, self._scheduler.chunked_req
+        busy = bool(chunked or scheduler.waiting_queue)
+        if not (busy or fair.contended or self._supervisor.per_boundary):
+            return plan(running)
         started = [*running.reqs, *filter(None, [chunked])]
-        turn = self._turns.begin(map(boundary, started), _waiting(scheduler.waiting_queue))
+        # By arrival, so that one that was retracted goes before the rest of its tenant's.
+        waiting = sorted(scheduler.waiting_queue, key=_arrival_of)
+        fair.begin(waiting, started, busy=busy)
+        first = next(fair.order(), None) if fair.contended else None
+        if first is not self._first:
+            self._first, running.batch_is_full = first, False  # it may fit where the last did not
+        if self._supervisor.per_boundary:
+            planned = self._in_turn(running, plan, started, fair.order() if first else waiting)
+        else:
+            planned = None if self._owes_a_decode(running, chunked or first) else plan(running)
+        if first and not (planned and planned.batch_to_run):
+            self._make_room(running)
+        return planned
+
+    def _in_turn(
+        self, running: Any, plan: Callable[[Any], Any], started: list[Any], waiting: Iterable[Any]
+    ) -> Any:
+        scheduler, chunked = self._scheduler, self._scheduler.chunked_req
+        turn = self._turns.begin(map(_salt_of, started), [(one, _salt_of(one)) for one in waiting])
         # SGLang goes on with a prompt that it has begun in any step that reads a prompt.
-        if chunked and boundary(chunked) != turn:
+        if chunked and _salt_of(chunked).boundary_digest != turn:
             planned = None
         else:
             mixes, scheduler.is_mixed_chunk = scheduler.is_mixed_chunk, False
@@ -50,12 +76,48 @@ class Batching:
             scheduler.is_mixed_chunk = mixes
         # One that waits for the store does not lack room, and must not hold the others up.
         fetching = scheduler.tree_cache.ongoing_prefetch
-        ready = (one for one in scheduler.waiting_queue if one.cache_request_handle not in fetching)
-        self._turns.end(_waiting(ready))
+        self._turns.end(
+            r for r in scheduler.waiting_queue if r.cache_request_handle not in fetching
+        )
         return planned
 
-    def _may_start(self, request: Any) -> bool:
-        return self._turns.may_start(boundary(request), request.kvseal.arrival)
+    def _owes_a_decode(self, running: Any, reader: Any) -> bool:
+        """Whether prompts must wait a step. SGLang decodes nothing while it has one to read."""
+        if not (self._fair.contended and self._read_a_prompt and reader):
+            return False
+        return any(self._fair.has_had_no_more(one, than=reader) for one in running.reqs)
+
+    def _make_room(self, running: Any) -> None:
+        scheduler = self._scheduler
+        victims = self._fair.make_room(
+            [one for one in running.reqs if not one.finished() and one.resumable_by_reprefill],
+            seats_full=scheduler.get_num_allocatable_reqs(len(running.reqs)) <= 0,
+            lacks_memory=lambda request: running.batch_is_full and request is self._first,
+        )
+        if victims:
+            for one in victims:
+                scheduler.request_retirer.retract(one, evict_for_req_count=0, offload_kv=False)
+            kept = [at for at, one in enumerate(running.reqs) if one not in victims]
+            running.filter_batch(keep_indices=kept)
+            running.batch_is_full = False
+            for one in victims:
+                scheduler._add_request_to_queue(one, is_retracted=True)
+
+    def _in_fair_order(self, order: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> Any:
+        own = order(*args, **kwargs)
+        if not self._fair.contended:
+            return own
+        present = set(own)
+        return list(dict.fromkeys([*filter(present.__contains__, self._fair.order()), *own]))
+
+    def _leave_tokens(
+        self, limit: Any, chunked: Any, queue: Any, budget: int, page: int, **more: Any
+    ) -> Any:
+        """Have a long prompt leave part of its step to a short one of a tenant who has had less."""
+        first = None if self._supervisor.per_boundary else self._first
+        is_owed = first and self._fair.has_had_no_more(first, than=chunked)
+        left = (budget - self._first.seqlen) // page * page if is_owed else 0
+        return left if left > 0 else limit(chunked, queue, budget, page, **more)
 
     def decode(self, running: Any, make_room: Callable[[Any], Any]) -> Any:
         """This turn's part of the running batch, ready for its step."""
@@ -65,7 +127,8 @@ class Batching:
                 return None
         finally:
             del running.prepare_for_decode
-        own = [at for at, one in enumerate(running.reqs) if boundary(one) == self._turns.turn]
+        salts = enumerate(map(_salt_of, running.reqs))
+        own = [at for at, salt in salts if salt.boundary_digest == self._turns.turn]
         if not own:
             return None
         part = copy.copy(running)
@@ -75,14 +138,14 @@ class Batching:
         self._borrowed = True
         return part
 
-    def give_back(self, part: Any) -> None:
-        """Put a turn's part back in the running batch. Call it once any batch is launched."""
+    def launched(self, part: Any) -> None:
+        """Count a batch's tokens, and put a turn's part back in the running batch."""
+        self._read_a_prompt = part.forward_mode.is_extend()
+        if self._fair.contended:
+            tokens = part.extend_lens if self._read_a_prompt else [1] * len(part.reqs)
+            self._fair.charge(zip(part.reqs, tokens, strict=True))
         if self._borrowed:
             self._borrowed, rest = False, self._scheduler.running_batch
             self._scheduler.running_batch = whole = copy.copy(part)
             if not rest.is_empty():
                 whole.merge_batch(rest)
-
-
-def _waiting(requests: Iterable[Any]) -> list[Waiting]:
-    return [Waiting(one.kvseal.arrival, one.rid, boundary(one)) for one in requests]

@@ -1,6 +1,6 @@
 """Every place where kvseal changes SGLang, or relies on its insides late."""
 
-from kvseal.engines.patches import METERED, UNCACHED, PatchTable
+from kvseal.engines.patches import FAIR, METERED, UNCACHED, PatchTable
 from kvseal.engines.sglang.environment import ENV, RENDEZVOUS
 
 TIME_LIMIT = "gives a tool's patterns a time limit"
@@ -94,11 +94,19 @@ SCHEDULER = PatchTable(
             "_add_request_to_queue(self, req, ...)": "refuses a request with no valid salt",
             "_reject_bad_request(self, req, error_msg)": "refuses requests with it",
             "get_new_batch_prefill(self, running_batch)": "begins a turn",
+            "get_num_allocatable_reqs(self, running_bs, ...)": FAIR,
             "get_prefill_adder_class(self)": IN_TURN,
             "update_running_batch(self, batch)": "decodes one boundary's part of the batch",
             "run_batch(self, batch, ...)": "checks the step, and carries out its plan",
             "process_batch_result(self, batch, result)": "confirms the step first",
             "on_idle(self)": "zeroes pages on an idle engine",
+        },
+        "sglang.srt.managers.scheduler:SchedulePlanner": {
+            "calc_priority(self, ...)": "puts the waiting requests in a fair order",
+            "chunked_req_limit(self, chunked_req, waiting_queue, budget, page_size, ...)": FAIR,
+        },
+        "sglang.srt.managers.scheduler:RequestRetirer": {
+            "retract(self, req, evict_for_req_count, offload_kv)": FAIR,
         },
         "sglang.srt.managers.scheduler:PrefillAdder": {
             "add_one_req(self, req, ...)": IN_TURN,
@@ -109,9 +117,12 @@ SCHEDULER = PatchTable(
         },
         "sglang.srt.managers.schedule_batch:ScheduleBatch": {
             "prepare_for_decode(self)": "puts it off until the batch is cut to one boundary",
+            "batch_is_full": FAIR,
         },
         "sglang.srt.managers.req:Req": {
             "+kvseal": "notes whose the request is",
+            "seqlen": FAIR,
+            "resumable_by_reprefill": FAIR,
             "cache_salt": APART,
             "_user_cache_salt": APART,
             "skip_radix_cache_insert": APART,

@@ -13,6 +13,7 @@ class Admitted:
     """A request's `kvseal`."""
 
     holder: Holder
+    tenant: str
     arrival: int
     ticket: Ticket | None = None
     """While it has a row of the table. A retraction ends one ticket, and its return is another."""

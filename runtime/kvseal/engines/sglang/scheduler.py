@@ -100,7 +100,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def _create_generation_req(self, *args: Any, **kwargs: Any) -> Any:
         request = super()._create_generation_req(*args, **kwargs)
         if holder := self.supervisor.verify(request.cache_salt):
-            request.kvseal = requests.Admitted(holder, next(self._arrivals))
+            request.kvseal = requests.Admitted(holder, holder.tenant, next(self._arrivals))
             self._set_apart_if_barred(request)
         return request
 
@@ -133,8 +133,6 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def get_new_batch_prefill(self, running: Any) -> Any:
         if self.waiting_queue and self.supervisor.ledger.snapshot.policy.scrub == "Immediate":
             self._tracker.settle()  # or a node whose count has just reached zero could be hit
-        if not self.supervisor.per_boundary:
-            return super().get_new_batch_prefill(running)
         planned = self._batching.prefill(running, super().get_new_batch_prefill)
         return planned or NextBatchPlan(batch_to_run=None, running_batch=running)
 
@@ -152,7 +150,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def run_batch(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._steps.check(batch)
         result = super().run_batch(batch, *args, **kwargs)
-        self._batching.give_back(batch)
+        self._batching.launched(batch)
         return result
 
     def process_batch_result(self, batch: Any, result: Any) -> None:

@@ -34,7 +34,7 @@ from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 
 ROUTES = {
-    *("/health", "/metrics", "/kvseal/status", "/v1/models"),
+    *("/health", "/metrics", "/kvseal/status", "/v1/models", "/openapi.json"),
     *("/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize"),
     *("/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses"),
     *("/v1/messages", "/v1/messages/count_tokens"),

@@ -1,16 +1,20 @@
-"""`PerBoundary` batching in vLLM's scheduler, which has no hook for it.
+"""Fair shares and `PerBoundary` turns in vLLM's scheduler, which has no hook for either.
 
-Requests stay in their queues, so that vLLM can still pre-empt any of them. A running one is passed
-over as it is for a pipeline's cadence, and a waiting one as it is while its grammar compiles.
+Requests stay in their queues, so that vLLM still counts them, and can pre-empt any. A running one
+is passed over as it is for a pipeline's cadence, and a waiting one as while its grammar compiles.
 """
 
 import contextlib
+import itertools
+import operator
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from kvseal.engines.contract import Supervisor, Ticket, Waiting
+from kvseal.core.salt import Salt
+from kvseal.engines.contract import FairShare, Supervisor, Ticket
 
 QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
@@ -18,35 +22,108 @@ QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 class Batching:
     def __init__(self, scheduler: Any, supervisor: Supervisor, tickets: Mapping[str, Ticket]):
         self._scheduler, self._supervisor, self._tickets = scheduler, supervisor, tickets
+        tenant_of, tokens_of = map(operator.attrgetter, ("kvseal_tenant", "num_tokens"))
+        self._fair = FairShare(supervisor.weight_of, tenant_of, tokens_of)
+        self._step_was_full = False
+
+    def schedule(self, schedule: Callable[[], Any]) -> Any:
+        """Have vLLM choose a step, from the requests whose turn it is."""
+        scheduler, fair = self._scheduler, self._fair
+        busy = self._step_was_full or bool(scheduler.waiting or scheduler.kv_holding_waiting)
+        if busy or fair.contended:
+            waiting = itertools.chain(scheduler.kv_holding_waiting, scheduler.waiting)
+            fair.begin(waiting, scheduler.running, busy=busy)
+        if not (fair.contended or self._supervisor.per_boundary):
+            output = schedule()
+        else:
+            held_back = self._share_fairly() if fair.contended else []
+            with self._in_turn() as others, self._passing_over([*held_back, *others]):
+                output = schedule()
+        if fair.contended:
+            scheduled = output.num_scheduled_tokens
+            fair.charge(
+                zip(map(scheduler.requests.get, scheduled), scheduled.values(), strict=True)
+            )
+        self._step_was_full = (
+            output.total_num_scheduled_tokens >= scheduler.max_num_scheduled_tokens
+        )
+        return output
+
+    def may_start(self, request: Request, is_ready: Callable[[Request], bool]) -> bool:
+        # A worker must hear that a request was pre-empted before it hears that it has resumed.
+        if request.request_id in self._scheduler.reset_preempted_req_ids:
+            return False
+        if not self._supervisor.per_boundary:
+            return is_ready(request)
+        turns = self._supervisor.turns
+        # One that was blocked until now had no place in the order, and gets it in the next turn.
+        return (
+            self._salt(request).boundary_digest == turns.turn
+            and is_ready(request)
+            and (not _needs_room(request) or turns.may_start(request))
+            and self._adapter_fits(request)
+        )
+
+    def _share_fairly(self) -> list[Request]:
+        """Make room, and put the queues in order. Returns those that must sit this step out."""
+        scheduler, fair, running = self._scheduler, self._fair, self._scheduler.running
+        seats_full = len(running) >= scheduler.max_num_active_reqs
+        for victim in fair.make_room(
+            running, seats_full=seats_full, lacks_memory=self._lacks_memory
+        ):
+            running.remove(victim)
+            scheduler._preempt_request(victim, time.monotonic())
+        # vLLM pre-empts from the end of its list, and spends a step's tokens from the start.
+        if self._free_blocks() < len(running):
+            running.sort(key=fair.standing)
+        elif self._step_was_full:
+            running.sort(key=lambda one: (one.is_prefill_chunk, fair.standing(one)))
+        if (seats := scheduler.max_num_active_reqs - len(running)) <= 0:
+            return []
+        holding = set(scheduler.kv_holding_waiting)
+        first = list(itertools.islice((one for one in fair.order() if one not in holding), seats))
+        scheduler.waiting.remove_requests(first)
+        scheduler.waiting.prepend_requests(reversed(first))
+        # A long prompt gives up every other step to one who has had less, and has room to start.
+        if not (first and self._step_was_full and scheduler.current_step % 2):
+            return []
+        ahead = (
+            one for one in running if one.is_prefill_chunk and fair.has_had_no_more(first[0], one)
+        )
+        return [] if self._lacks_memory(first[0]) else list(ahead)
+
+    def _free_blocks(self) -> int:
+        return int(self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks())
+
+    def _lacks_memory(self, request: Request) -> bool:
+        tokens, pools = request.num_tokens, self._supervisor.pools
+        needed = sum(tokens // one.block_size + 1 - one.first_needed(tokens) for one in pools)
+        return _needs_room(request) and needed > self._free_blocks()
 
     @contextlib.contextmanager
-    def one_boundary(self) -> Iterator[None]:
+    def _in_turn(self) -> Iterator[list[Request]]:
+        """Begin a boundary's turn, under `PerBoundary`. Gives the others' running requests."""
+        if not self._supervisor.per_boundary:
+            yield []
+            return
         scheduler, turns = self._scheduler, self._supervisor.turns
         requests = [one for one in scheduler.requests.values() if not one.is_finished()]
-        waiting = {one: self._waiting(one) for one in requests if _needs_room(one)}
-        active = (self._boundary(one) for one in requests if one not in waiting)
-        turn = turns.begin(active, list(waiting.values()))
-        others = [one for one in scheduler.running if self._boundary(one) != turn]
-        cadence = [one.next_decode_eligible_step for one in others]
-        for one in others:
-            one.next_decode_eligible_step = scheduler.current_step + 2
+        ordered = dict.fromkeys([*(self._fair.order() if self._fair.contended else ()), *requests])
+        waiting = [(one, self._salt(one)) for one in ordered if _needs_room(one)]
+        turn = turns.begin((self._salt(one) for one in requests if not _needs_room(one)), waiting)
+        yield [one for one in scheduler.running if self._salt(one).boundary_digest != turn]
+        turns.end(one for one, _ in waiting if _needs_room(one))
+
+    @contextlib.contextmanager
+    def _passing_over(self, requests: list[Request]) -> Iterator[None]:
+        cadence = {one: one.next_decode_eligible_step for one in requests}
+        for one in cadence:
+            one.next_decode_eligible_step = self._scheduler.current_step + 2
         try:
             yield
         finally:
-            for one, step in zip(others, cadence, strict=True):
+            for one, step in cadence.items():
                 one.next_decode_eligible_step = step
-        turns.end(its for one, its in waiting.items() if _needs_room(one))
-
-    def may_start(self, request: Request, is_ready: Callable[[Request], bool]) -> bool:
-        if not self._supervisor.per_boundary:
-            return is_ready(request)
-        turns, boundary = self._supervisor.turns, self._boundary(request)
-        return (
-            boundary == turns.turn
-            and is_ready(request)
-            and (not _needs_room(request) or turns.may_start(boundary, request.arrival_time))
-            and self._adapter_fits(request)
-        )
 
     def _adapter_fits(self, request: Request) -> bool:
         """Whether all running requests' adapters fit. vLLM may count only this step's."""
@@ -56,11 +133,8 @@ class Batching:
         adapters = {one.lora_request.lora_int_id for one in together if one.lora_request}
         return bool(len(adapters) <= self._scheduler.lora_config.max_loras)
 
-    def _boundary(self, request: Request) -> str:
-        return self._tickets[request.request_id].boundary
-
-    def _waiting(self, request: Request) -> Waiting:
-        return Waiting(request.arrival_time, request.request_id, self._boundary(request))
+    def _salt(self, request: Request) -> Salt:
+        return self._tickets[request.request_id].owner.holder.salt
 
 
 def _needs_room(request: Request) -> bool:

@@ -1,6 +1,6 @@
 """Every place where kvseal changes vLLM, or relies on its insides late."""
 
-from kvseal.engines.patches import METERED, UNCACHED, PatchTable
+from kvseal.engines.patches import FAIR, METERED, UNCACHED, PatchTable
 from kvseal.engines.vllm.environment import ENV
 
 NO_TRANSFER = "drops it: a client can set it, and vLLM reads it unguarded"
@@ -72,6 +72,7 @@ GRAMMARS = PatchTable(
 SCHEDULER = PatchTable(
     "vLLM",
     {
+        "vllm.config:SchedulerConfig": {"policy": FAIR},
         "vllm.v1.engine.core:EngineCore": {"+kvseal_call": "answers the API process with it"},
         "vllm.v1.core.sched.scheduler:Scheduler": {
             "add_request(self, request)": "verifies the salt, and gives the request a ticket",
@@ -80,6 +81,9 @@ SCHEDULER = PatchTable(
             "schedule(self, ...)": "checks the step, and adds its plan",
             "update_from_output(self, scheduler_output, ...)": "confirms the step first",
             "_handle_blocked_waiting_request(self, request)": "holds a request until its turn",
+            "_preempt_request(self, request, timestamp, ...)": FAIR,
+            **dict.fromkeys(("waiting", "kv_holding_waiting", "reset_preempted_req_ids"), FAIR),
+            **dict.fromkeys(("max_num_active_reqs", "max_num_scheduled_tokens"), FAIR),
         },
         "vllm.v1.core.sched.output:SchedulerOutput": {"+kvseal_plan": "sends the plan in it"},
         "vllm.v1.core.kv_cache_manager:KVCacheManager": {
@@ -92,6 +96,8 @@ SCHEDULER = PatchTable(
             "evict_blocks(self, block_ids)": "takes blocks out of the prefix index",
         },
         "vllm.v1.request:Request": {
+            "+kvseal_tenant": FAIR,
+            "is_prefill_chunk": FAIR,
             "kv_transfer_params": NO_TRANSFER,
             "ec_transfer_params": NO_TRANSFER,
             "next_decode_eligible_step": "keeps a running request out of another's turn",

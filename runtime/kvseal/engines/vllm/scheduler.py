@@ -47,6 +47,8 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, vllm_config: VllmConfig, **kwargs: Any) -> None:
         self._pod = Pod.from_env()
         resolved.check(vllm_config, self._pod)
+        # The gate lets no request have a priority, and a heap could not be put in a fair order.
+        vllm_config.scheduler_config.policy = "fcfs"
         super().__init__(vllm_config, **kwargs)
         self._tracker = PoolTracker(self, self._pod.provenance.revision)
         self.supervisor, self._tickets = self._tracker.supervisor, self._tracker.tickets
@@ -80,6 +82,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             return
         self._follow_policy()
         if holder := self.supervisor.verify(request.cache_salt):
+            request.kvseal_tenant = holder.tenant
             side_caches.scope_media(request)
             self.grammars.begin(request, holder)
             ticket = self.supervisor.admit(request.request_id, holder, request)
@@ -121,11 +124,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         self._end_tickets()
         side_caches.drop_unused_media(self.encoder_cache_manager)
         supervisor, tickets = self.supervisor, self._tickets
-        if supervisor.per_boundary:
-            with self._batching.one_boundary():
-                output = super().schedule(*args, **kwargs)
-        else:
-            output = super().schedule(*args, **kwargs)
+        output = self._batching.schedule(functools.partial(super().schedule, *args, **kwargs))
         self._tracker.check(output)
         for name in output.preempted_req_ids or ():
             if ticket := tickets.get(name):

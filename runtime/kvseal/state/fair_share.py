@@ -1,0 +1,156 @@
+"""Shares a busy engine between tenants, by the tokens that each is served and by its weight.
+
+Each tenant has a count of tokens served, divided by its weight, and the lowest goes next. That is
+the virtual token counter of Sheng et al., "Fairness in Serving Large Language Models" (OSDI 2024).
+Requests can run for minutes, so there are two additions. A running request counts for what it is
+about to be served. And a tenant that finds no room takes it from one that has more than its share.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+# How many steps of decoding a running request is counted for in advance.
+HORIZON = 256
+
+
+class FairShare:
+    """Call `begin` before each step is chosen, and `charge` once it is.
+
+    `tenant_of` and `tokens_of` read one of the engine's own requests.
+    """
+
+    def __init__(
+        self,
+        weight_of: Callable[[str], int],
+        tenant_of: Callable[[Any], str],
+        tokens_of: Callable[[Any], int],
+    ) -> None:
+        self.contended = False
+        """Whether tenants compete in this step. If not, the engine's own order stands."""
+        self.tenant_of, self._tokens_of = tenant_of, tokens_of
+        self._weight_of = weight_of
+        self._served: dict[str, float] = {}
+        self._floor = 0.0
+        self._weights: dict[str, int] = {}
+        self._seats: Counter[str] = Counter()
+        self._queues: dict[str, list[Any]] = {}
+        self._step = 0
+        # For each tenant's first request: the step at which it may take room, and the next delay.
+        self._patience: dict[Any, tuple[int, int]] = {}
+
+    def begin(self, waiting: Iterable[Any], running: Sequence[Any], *, busy: bool) -> None:
+        """`busy` is whether any request waits, or a prompt fills whole steps."""
+        queues: defaultdict[str, list[Any]] = defaultdict(list)
+        if busy:
+            for tenant, run in itertools.groupby(waiting, self.tenant_of):
+                queues[tenant] += run
+            self._seats = Counter(map(self.tenant_of, running))
+        was_contended, self.contended = self.contended, busy and len({*queues, *self._seats}) > 1
+        if self.contended:
+            self._step += 1
+            self._weights = {tenant: self._weight_of(tenant) for tenant in (*queues, *self._seats)}
+            self._catch_up(queues)
+            firsts = (queue[0] for queue in queues.values())
+            self._patience = {one: self._patience.get(one, (self._step, 1)) for one in firsts}
+            self._queues = queues
+        elif was_contended:
+            self._served, self._floor, self._queues, self._patience = {}, 0.0, {}, {}
+
+    def charge(self, scheduled: Iterable[tuple[Any, int]]) -> None:
+        """Count each request's tokens in the step. Call it only if `contended`."""
+        served, weights, tenant_of = self._served, self._weights, self.tenant_of
+        for request, tokens in scheduled:
+            if (tenant := tenant_of(request)) in weights:
+                served[tenant] += tokens / weights[tenant]
+
+    def standing(self, request: Any) -> float:
+        """How much the request's tenant has had, for its weight. The lowest should go first."""
+        return self._standing(self.tenant_of(request))
+
+    def has_had_no_more(self, request: Any, than: Any) -> bool:
+        """Whether it is another tenant's, and one that has been served no more than that one."""
+        tenant, other = self.tenant_of(request), self.tenant_of(than)
+        return tenant != other and self._served[tenant] <= self._served[other]
+
+    def order(self) -> Iterator[Any]:
+        """The waiting requests, in the order in which they should start. A tenant's keep theirs."""
+        ranked = map(self._ranked, itertools.count(), self._queues)
+        return (request for _, _, request in heapq.merge(*ranked, key=lambda one: one[:2]))
+
+    def make_room(
+        self, running: Sequence[Any], *, seats_full: bool, lacks_memory: Callable[[Any], bool]
+    ) -> list[Any]:
+        """Which of these running requests to pre-empt, for a tenant that is under its share.
+
+        A request that still does not start may be held up by something else, such as its grammar.
+        So it waits twice as long before each further try.
+        """
+        for tenant in sorted(self._queues, key=self._standing):
+            request = self._queues[tenant][0]
+            due, delay = self._patience[request]
+            if self._step < due or not (seats_full or lacks_memory(request)):
+                continue
+            if victims := (self._for_a_seat if seats_full else self._for_memory)(request, running):
+                self._patience[request] = self._step + delay, 2 * delay
+                return victims
+        return []
+
+    def _catch_up(self, queues: dict[str, list[Any]]) -> None:
+        """Lift all who were not waiting to the least served of those who were: none saves up."""
+        backlogged = (self._served[tenant] for tenant in self._queues if tenant in queues)
+        self._floor = floor = min(backlogged, default=self._floor)
+        in_debt = {tenant: served for tenant, served in self._served.items() if served > floor}
+        self._served = dict.fromkeys(self._weights, floor) | in_debt
+
+    def _standing(self, tenant: str, more_seats: int = 0) -> float:
+        seats = self._seats[tenant] + more_seats
+        return self._served[tenant] + HORIZON * seats / self._weights[tenant]
+
+    def _ranked(self, tie: int, tenant: str) -> Iterator[tuple[float, int, Any]]:
+        standing, weight = self._standing(tenant), self._weights[tenant]
+        for request in self._queues[tenant]:
+            yield standing, tie, request
+            standing += (HORIZON + self._tokens_of(request)) / weight
+
+    def _for_a_seat(self, request: Any, running: Sequence[Any]) -> list[Any]:
+        """The shortest request of the tenant with most seats, if it would still have more left."""
+        tenant = self.tenant_of(request)
+        deserved = (self._seats[tenant] + 1) / self._weights[tenant]
+        left = {name: (seats - 1) / self._weights[name] for name, seats in self._seats.items()}
+        able = [name for name in left if left[name] >= deserved and self._yields(name, 1, tenant)]
+        if not able:
+            return []
+        richest = max(able, key=left.__getitem__)
+        theirs = (one for one in reversed(running) if self.tenant_of(one) == richest)
+        return heapq.nsmallest(1, theirs, key=self._tokens_of)
+
+    def _for_memory(self, request: Any, running: Sequence[Any]) -> list[Any]:
+        """The shortest requests of those with most memory, while they would still have more."""
+        tenant, lacking = self.tenant_of(request), self._tokens_of(request)
+        held: defaultdict[str, list[Any]] = defaultdict(list)
+        for one in sorted(running, key=self._tokens_of, reverse=True):
+            held[self.tenant_of(one)].append(one)
+        tokens = Counter({name: sum(map(self._tokens_of, its)) for name, its in held.items()})
+        deserved = (tokens[tenant] + lacking) / self._weights[tenant]
+
+        def left(name: str) -> float:
+            if not (held[name] and self._yields(name, gone[name] + 1, tenant)):
+                return -math.inf
+            return (tokens[name] - self._tokens_of(held[name][-1])) / self._weights[name]
+
+        victims: list[Any] = []
+        gone: Counter[str] = Counter()
+        while lacking > 0 and held and left(name := max(held, key=left)) >= deserved:
+            victims.append(held[name].pop())
+            gone[name] += 1
+            tokens[name] -= (freed := self._tokens_of(victims[-1]))
+            lacking -= freed
+        return victims
+
+    def _yields(self, name: str, seats: int, to: str) -> bool:
+        """Whether a tenant would stay behind another in the order, with so many seats fewer."""
+        return self._standing(name, -seats) > self._standing(to)
