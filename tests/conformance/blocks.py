@@ -35,6 +35,7 @@ class Blocks:
         status = engine.status()
         assert status.pop("blocksPurged") >= 5
         assert status.pop("blocksPurgedByTenant")[salt_of(env, "early").tenant_label] == 5
+        assert status.pop("store")["answered"]
         wanted = {"staleCached": 0, "staleHeld": 0, "changedFiles": [], "fault": None}
         wanted["staleHeldByTenant"] = {}
         assert status == {"policy": set_policy(env).digest, **wanted}

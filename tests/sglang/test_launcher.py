@@ -34,5 +34,5 @@ def register():
 """)
     env = env | FORKING | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"}
     line = last_line(launcher(path), env)
-    assert line.startswith("kvseal: this SGLang's scheduler lacks a hook")
+    assert line.startswith("kvseal: this SGLang lacks a hook")
     assert "flush_cache" in line
