@@ -17,7 +17,7 @@ from kvseal_operator.manifests.mounted import identity_flags
 from kvseal_operator.plan.preview import children, effect
 from tests.operator.space import SID, manifest, merged
 
-LIMITS = {"gate": {"maxTenantRequests": 64}, "tenants": {"acme": {"maxRequests": 2}}}
+LIMITS = {"gate": {"maxTenantRequests": 64}, "tenants": {"acme": {"maxRequests": 2, "weight": 3}}}
 
 
 def resource(**spec):
@@ -105,7 +105,9 @@ def test_limits_reach_running_pods_with_no_restart_and_no_cold_cache(simulated):
     before = simulated.deploy()["generation"], simulated.lifetimes()
     simulated.edit(**LIMITS)
     assert (simulated.ready()["generation"], simulated.lifetimes()) == before
-    assert caps(simulated.node.serving()[0].policy) == [2, 64]
+    policy = simulated.node.serving()[0].policy
+    assert caps(policy) == [2, 64]
+    assert [policy.for_tenant(name).weight for name in ("acme", "zephyr")] == [3, 1]
 
 
 def test_limits_wait_for_a_restart_if_a_pod_would_stop_serving_at_them(simulated):

@@ -115,6 +115,7 @@ BAD = [
     (manifest(gate={"maxTenantRequests": 0}), "maxTenantRequests", "greater than or equal to 1"),
     (manifest(gate={"passFields": ["a b"]}), "passFields[0]", "such as new_knob"),
     (manifest(model={"aliases": ["a b"]}), "aliases[0]", "must be letters"),
+    (manifest(tenants={"acme": {"weight": 0}}), "weight", "greater than or equal to 1"),
     (manifest(region="eu west"), "spec.region", "a label can have"),
     (
         manifest(podTemplate={"spec": {"hostNetwork": True}}),

@@ -989,6 +989,13 @@ spec:
                       - Request
                       type: string
                       description: A narrower scope than `cache.scope`. A wider one has no effect.
+                    weight:
+                      default: 1
+                      description: Its share of a busy engine's tokens, beside the weights of the other
+                        tenants that wait.
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
                     maxRequests:
                       maximum: 2147483647
                       minimum: 1

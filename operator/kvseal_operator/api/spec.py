@@ -101,6 +101,8 @@ class Tenant(Model):
     """The kill switch, for this tenant."""
     scope: Scope | None = None
     """A narrower scope than `cache.scope`. A wider one has no effect."""
+    weight: Positive = 1
+    """Its share of a busy engine's tokens, beside the weights of the other tenants that wait."""
     max_requests: Positive | None = None
     """Its requests in flight on each replica, in place of `gate.maxTenantRequests`."""
 

@@ -78,10 +78,10 @@ def _policy(plan: Plan) -> Policy:
 
 
 def _with_limits(plan: Plan, policy: Policy) -> Policy:
-    """Add the tenants' limits, unless a pod cannot read them and so would stop serving."""
+    """Add tenants' limits and weights, unless a pod cannot read them and would stop serving."""
     spec = plan.sid.spec
     tenants = {
-        name: replace(policy.tenants[name], max_requests=own.max_requests)
+        name: replace(policy.tenants[name], weight=own.weight, max_requests=own.max_requests)
         for name, own in spec.tenants.items()
     }
     limited = replace(
@@ -92,7 +92,9 @@ def _with_limits(plan: Plan, policy: Policy) -> Policy:
     if limited == policy or all(map(reads_whole_policy, _pods_and_templates(plan))):
         return limited
     restart = f"kubectl kvseal restart {plan.sid.metadata.name}"
-    plan.notice("LimitsWaiting", f"tenants' limits wait for newer pods; run `{restart}`")
+    plan.notice(
+        "LimitsWaiting", f"tenants' limits and weights wait for newer pods; run `{restart}`"
+    )
     return policy
 
 
