@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import time
 from dataclasses import dataclass
 
 PATH = "/v1/chat/completions"
@@ -21,6 +22,8 @@ CHUNK = b"%x\r\n%s\r\n" % (len(EVENT), EVENT)
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 )
+WHOLE_HEAD = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+USED = {"prompt_tokens": 8192, "cached_tokens": 0, "completion_tokens": 1, "final": True}
 LAST_CHUNK = b"0\r\n\r\n"
 
 
@@ -64,7 +67,9 @@ class Engine:
                 await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
                 writer.write(STREAM_HEAD + CHUNK)
                 self._asked.put_nowait(writer)
-            writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+            ids = re.findall(r"id=(\w+)", head.decode())
+            body = json.dumps(dict.fromkeys(ids, USED | {"first_token_at": time.time()})).encode()
+            writer.write(WHOLE_HEAD % len(body) + body)
         writer.close()
 
     async def open_stream(self, connection, data):

@@ -63,7 +63,11 @@ class Reply:
 
 
 # Unless a test says otherwise, so that none waits on the gate's own pace.
-BRISK = {"server.WATCH_SECONDS": 0.1, "drain.LATECOMER_SECONDS": 0.1}
+BRISK = {
+    "server.WATCH_SECONDS": 0.1,
+    "drain.LATECOMER_SECONDS": 0.1,
+    "usage.log.PAUSE_SECONDS": 0.02,
+}
 # The command, with some constants changed: a test cannot wait minutes, or fill gigabytes.
 WITH_LIMITS = """
 import importlib, sys, kvseal.cli
@@ -144,8 +148,7 @@ class Client:
 
     def access_lines(self, request_id):
         whole = self.log_text().split("\n")[:-1]  # the last may be half written
-        lines = (line.partition("kvseal.gate.access: ")[2] for line in whole)
-        return [json.loads(line) for line in lines if request_id in line]
+        return [json.loads(line) for line in whole if line.startswith("{") and request_id in line]
 
     def log_text(self):
         return self.log.read_text()

@@ -10,8 +10,16 @@ import weakref
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qs, urlsplit
 
 METRICS = b"# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running 3.0\n"
+USED = {
+    "prompt_tokens": 100,
+    "cached_tokens": 64,
+    "completion_tokens": 7,
+    "first_token_at": None,
+    "final": True,
+}
 ANSWER = {"id": "cmpl-1", "choices": [{"index": 0, "text": "hi", "message": {"content": "hi"}}]}
 
 
@@ -42,6 +50,11 @@ class Exchange(BaseHTTPRequestHandler):
             self.reply(200 if self.server.schema else 404, self.server.schema or b"")
         elif self.path == "/kvseal/status":
             self.reply(200 if self.server.status else 404, json.dumps(self.server.status).encode())
+        elif self.path.startswith("/kvseal/usage?"):
+            self.server.usage_questions += 1
+            ids = parse_qs(urlsplit(self.path).query)["id"]
+            known = dict.fromkeys(ids, self.server.usage) if self.server.usage else {}
+            self.reply(200, json.dumps(known).encode())
         else:
             self.do_POST()
 
@@ -95,6 +108,9 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
     def reset(self):
         self.healthy = True
         self.status = None
+        self.usage_questions = 0
+        self.usage = None
+        """What it says that each request used."""
         self.received = []
         self.hung_up = threading.Event()
         self.answer = lambda exchange: exchange.reply(

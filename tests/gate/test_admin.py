@@ -28,6 +28,7 @@ def test_status_reports_the_files_now_in_force(own_gate):
         "engine": None,
         "fault": None,
         "store": None,
+        "usage": {"promptTokens": 0, "cachedTokens": 0},
         "adapters": None,
         "staleRequests": 0,
         "staleRequestsByTenant": {},
@@ -48,7 +49,7 @@ def guarded():
         yield rig
 
 
-@pytest.mark.parametrize("path", ["/status", "/metrics"])
+@pytest.mark.parametrize("path", ["/status", "/usage", "/metrics"])
 def test_the_admin_port_tells_a_tenant_nothing(guarded, path):
     guarded.port, clients = guarded.admin_port, guarded.port
     try:
@@ -87,6 +88,11 @@ def test_a_dead_engine_fails_the_very_next_readiness_probe():
 def test_status_holds_the_engines_own(gate):
     gate.engine.status = {"policy": "0123", "staleCached": 2}
     assert gate.status()["engine"] == gate.engine.status
+
+
+def test_status_gives_the_stores_state_as_the_engine_sees_it(gate):
+    gate.engine.status = {"store": {"answered": False, "error": "redis:1: Connection refused"}}
+    assert gate.status()["store"] == gate.engine.status["store"]
 
 
 def test_status_gives_the_fault_of_an_engine_that_is_not_healthy(own_gate):

@@ -178,7 +178,7 @@ def test_events_come_out_whole_and_without_the_salt_wherever_chunks_divide_them(
     salt = "01" + "9f3c" * 28
     stream = f"data: a\n\nevent: b\ndata: {salt}\n\ndata: c\n\n".encode()
     for size in range(1, len(stream)):
-        redactor = EventRedactor(salt, usage_added=False)
+        redactor = EventRedactor(salt)
         fed = [redactor.feed(stream[at : at + size]) for at in range(0, len(stream), size)]
         assert all(part.endswith(b"\n\n") for part in fed if part)
         assert b"".join(fed) == stream.replace(salt.encode(), b"[redacted]")

@@ -238,7 +238,7 @@ def test_a_long_stream_keeps_only_its_newest_events(gate):
 def test_a_full_buffer_holds_the_engine_back_and_loses_nothing(gate):
     engine = feed(gate, *numbered(1))
     [first] = read_events(gate.send(headers=RESUMABLE), 1)
-    eventually(lambda: gate.access_lines(gate.engine.received[0].headers["X-Request-Id"]))
+    eventually(lambda: gate.metric("kvseal_gate_requests_in_flight") == 0)
     for chunk in (*numbered(4000, first=2, padding=KIB), b""):
         engine.put(chunk)
     # One read from the engine may come on top of the cap.

@@ -242,7 +242,7 @@ def test_a_finished_stream_lets_go_of_its_conversation():
         kept.append(response)
 
     kept, alive = [], weakref.ref(keep)
-    tap = ResponseRecorder(EventRedactor("0123", usage_added=False), keep, events=True)
+    recorder = ResponseRecorder(EventRedactor("0123"), keep, events=True)
     del keep
-    tap.feed(b'event: response.completed\ndata: {"response": 1}\n\n')
+    recorder.feed(b'event: response.completed\ndata: {"response": 1}\n\n')
     assert (kept, alive()) == ([1], None)

@@ -39,6 +39,8 @@ class Admin:
                 return _text(200, "drained")
             case "/status":
                 return await self._for_admin(request, self._status)
+            case "/usage":
+                return await self._for_admin(request, self._usage)
             case "/metrics":
                 return await self._for_admin(request, self._metrics)
         return _text(404, "no such route")
@@ -81,7 +83,7 @@ class Admin:
         await gate.sweep()
         ring, policy = gate.pod.ring(), gate.pod.policy()
         stale = tenants.stale(ring, policy) + gate.resumption.streams.stale
-        seen = filter(tenants.has_seen, policy.tenants)
+        seen, used = filter(tenants.has_seen, policy.tenants), gate.totals.all
         return web.json_response(
             {
                 "revision": gate.pod.provenance.revision,
@@ -92,12 +94,16 @@ class Admin:
                 "engine": engine,
                 "fault": engine.get("fault") if engine else None,
                 "store": engine.get("store") if engine else None,
+                "usage": {"promptTokens": used.prompt_tokens, "cachedTokens": used.cached_tokens},
                 "staleRequests": stale.total(),
                 "staleRequestsByTenant": {tenant_label(ring, t): n for t, n in stale.items()},
                 "tenantsSeen": tenants.seen,
                 "policyTenantsSeen": [tenant_label(ring, tenant) for tenant in seen],
             }
         )
+
+    async def _usage(self) -> web.Response:
+        return web.json_response(self.gate.totals.report())
 
     async def _metrics(self) -> web.Response:
         text = generate_latest(metrics.REGISTRY) + await self.gate.engine.scrape()

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -11,10 +12,12 @@ import aiohttp
 from aiohttp.connector import Connection
 
 from kvseal.gate import metrics
+from kvseal.gate.access import Access
 from kvseal.gate.refusal import Refusal, unavailable
 
 # Generous, because a busy engine is not a broken one. A dead one refuses at once.
 PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+USAGE_TIMEOUT = aiohttp.ClientTimeout(total=30)
 METRICS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 SCHEMA_TIMEOUT = aiohttp.ClientTimeout(total=60)  # vLLM takes seconds to build it
 STATUS_TIMEOUT = aiohttp.ClientTimeout(total=2)
@@ -24,6 +27,17 @@ BRIEF_SECONDS = 0.5
 PROBE_PAUSE_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the engine has done for one request. engines/api/usage.py has the other end."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    first_token_at: float | None
+    final: bool
 
 
 class _Reply(aiohttp.ClientResponse):
@@ -89,11 +103,23 @@ class Engine:
             return None
         return status if isinstance(status, dict) else None
 
+    async def usage(self, ids: Sequence[str]) -> dict[str, Reading]:
+        """The readings of those requests that the engine knows."""
+        path = "/kvseal/usage?id=" + "&id=".join(ids)
+        try:
+            readings = json.loads(await self._get(path, USAGE_TIMEOUT) or "{}")
+            return {id_: Reading(**reading) for id_, reading in readings.items()}
+        except (ValueError, TypeError, AttributeError):
+            return {}
+
     async def send(
-        self, method: str, path: str, body: bytes, request_id: str
+        self, method: str, path: str, body: bytes, access: Access
     ) -> aiohttp.ClientResponse:
-        """Send a request with none of the client's headers, where engines take ids and ranks."""
-        headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
+        """Send a request with no client's header but `traceparent`: engines take ids in others."""
+        headers = {"Content-Type": "application/json", "X-Request-Id": access.own_id}
+        if access.traceparent:
+            headers["traceparent"] = access.traceparent
+        access.reached_engine = True
         try:
             return await self._session.request(
                 method,

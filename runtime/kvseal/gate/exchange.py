@@ -26,10 +26,10 @@ class Exchange:
     keep: Keep | None = None
     salt: SignedSalt
     reply: aiohttp.ClientResponse
-    usage_added: bool
 
     def __init__(self, request: web.BaseRequest, routes: Routes) -> None:
-        self.request, self.path, self.access = request, request.rel_url.raw_path, Access()
+        self.request, self.path = request, request.rel_url.raw_path
+        self.access = Access.of(request)
         self.stored_id = routes.stored_id(self.path)
         if self.stored_id or self.path in routes.served or self.path == HEALTH:
             self.access.route = STORED if self.stored_id else self.path

@@ -26,25 +26,31 @@ class Handler:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(request, self.gate.routes)
         access = exchange.access
-        try:
-            with self.gate.drain.awaiting(), metrics.IN_FLIGHT.track_inprogress():
-                response = await self._pass_stages(exchange)
-        except Refusal as refusal:
-            response = _refuse(refusal, exchange)
-        except ConfigError:
-            # The cause names paths in the pod, so it goes to the log and the admin port instead.
-            fault = unavailable("files_unavailable", "the gate's files do not load")
-            response = _refuse(fault, exchange)
-        except Exception:
-            log.exception("request %s met a fault in the gate", access.request_id)
-            response = _refuse(Refusal(500, "gate_failed", "the gate met a fault"), exchange)
-        finally:
-            access.record()
+        with self.gate.usage_log.recording(access):
+            try:
+                response = await self._answer(exchange)
+            finally:
+                access.end()
+                metrics.REQUESTS.labels(access.route, access.status, access.outcome).inc()
         # Only a client that is let in may keep its connection.
         let_in = access.tenant_label is not None and access.status not in (401, 403)
         if self.gate.drain.begun or not let_in or "Connection" in access.reply_headers:
             response.force_close()
         return response
+
+    async def _answer(self, exchange: Exchange) -> web.StreamResponse:
+        try:
+            with self.gate.drain.awaiting(), metrics.IN_FLIGHT.track_inprogress():
+                return await self._pass_stages(exchange)
+        except Refusal as raised:
+            return _refuse(raised, exchange)
+        except ConfigError:
+            # The cause names paths in the pod, so it goes to the log and the admin port instead.
+            refusal = unavailable("files_unavailable", "the gate's files do not load")
+        except Exception:
+            log.exception("request %s met a fault in the gate", exchange.access.request_id)
+            refusal = Refusal(500, "gate_failed", "the gate met a fault")
+        return _refuse(refusal, exchange)
 
     async def _pass_stages(self, exchange: Exchange) -> web.StreamResponse:
         async with exchange.while_connected:
@@ -57,7 +63,7 @@ class Handler:
 
 def _refuse(refusal: Refusal, exchange: Exchange) -> web.Response:
     request, access = exchange.request, exchange.access
-    access.outcome = refusal.code
+    access.outcome, access.refused_field = refusal.code, refusal.field
     if not access.answered:
         access.status = refusal.status
     elif request.transport:

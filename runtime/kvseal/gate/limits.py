@@ -13,6 +13,7 @@ HEAD_BYTES = 64 * KIB
 HEAD_SECONDS = 30
 HEADERS = 128
 HEADER_BYTES = 16 * KIB  # some issuers' tokens are over 8 KiB
+REQUEST_ID_CHARACTERS = 128
 # Few honest heads are large, and none is unfinished for long.
 LARGE_HEAD_BYTES = 8 * KIB
 LARGE_HEADS = 256

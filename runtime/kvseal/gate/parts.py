@@ -18,6 +18,8 @@ from kvseal.gate.screening.workers import Workers
 from kvseal.gate.settings import Settings
 from kvseal.gate.stored.responses import StoredResponses
 from kvseal.gate.tenants import Tenants
+from kvseal.gate.usage.log import UsageLog
+from kvseal.gate.usage.totals import Totals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Gate:
     responses: StoredResponses
     connections: Pool
     drain: Drain
+    usage_log: UsageLog
+    totals: Totals
 
     def require_files(self) -> None:
         """Raise ConfigError unless every mounted file loads."""

@@ -57,6 +57,7 @@ async def refuse_if_draining(gate: Gate, exchange: Exchange) -> None:
 
 async def identify(gate: Gate, exchange: Exchange) -> None:
     """Find the caller. From here on its connection is kept, and a revoked key ends the request."""
+    exchange.access.model = gate.pod.provenance.model
     exchange.caller = await _caller(gate, exchange)
     serving = gate.connections.serving(exchange.request, Group("tenant", exchange.tenant))
     exchange.while_connected.enter_context(serving)
@@ -88,6 +89,8 @@ async def admit(gate: Gate, exchange: Exchange) -> None:
     own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
     admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
     exchange.while_in_flight.enter_context(admitted)
+    if label := exchange.access.tenant_label:
+        exchange.while_in_flight.enter_context(gate.totals.in_flight(label))
     holding = gate.tenants.holding_body(exchange.tenant)
     exchange.reserve = exchange.while_body_held.enter_context(holding)
 
@@ -134,6 +137,7 @@ async def make_salt(gate: Gate, exchange: Exchange) -> None:
     tenant, screened, access = exchange.tenant, exchange.screened, exchange.access
     if gate.engine.may_have_adapters and (asked := screened.adapters(gate.pod.provenance.model)):
         gate.adapters().require(tenant, asked)
+        access.model = min(asked)
     ring, policy = gate.pod.ring(), gate.pod.policy()
     boundary = exchange.caller.scoped(policy.for_tenant(tenant), screened.narrowing)
     salt = salt_of(boundary, screened.opening, ring, policy, time.time())
@@ -155,7 +159,6 @@ async def send(gate: Gate, exchange: Exchange) -> None:
 
 async def release_body(_: Gate, exchange: Exchange) -> None:
     """Let the body's memory go, since a stream may last for minutes."""
-    exchange.usage_added = exchange.screened.usage_added
     exchange.screened = NO_BODY
     if exchange.keep:  # it has the conversation until the response is whole
         exchange.while_in_flight.push(exchange.while_body_held.pop_all())
@@ -178,8 +181,9 @@ async def stream_resumably(gate: Gate, exchange: Exchange) -> Reply | None:
     if not (exchange.resumable and _has_events(exchange) and salt.generation.may_keep(gate.pod)):
         return None
     binder = Binder.of(caller.boundary, salt.ring, gate.replicas.new_id(salt.ring))
-    # Its connection to the engine stays open while its client is away.
+    # While its client is away, it keeps its connection to the engine and goes on using tokens.
     in_flight = exchange.while_in_flight
+    in_flight.enter_context(gate.usage_log.recording(exchange.access))
     in_flight.enter_context(gate.connections.counting(Group("tenant", exchange.tenant)))
     stream = streams.add(binder, exchange.route.path, salt.generation, _filter(exchange))
     streams.fill(stream, exchange.reply, caller.identity, in_flight.pop_all())
@@ -254,7 +258,7 @@ async def _send_once(gate: Gate, exchange: Exchange) -> bool:
             route.method,
             route.path,
             exchange.screened.salted(salt.text),
-            exchange.access.request_id,
+            exchange.access,
         )
         # Closing an unfinished reply's connection aborts its request.
         attempt.callback(exchange.reply.close)
@@ -271,5 +275,5 @@ def _has_events(exchange: Exchange) -> bool:
 def _filter(exchange: Exchange) -> Filter:
     """What the reply passes through: redaction, and then the recorder of a stored response."""
     salt, events = exchange.salt.text, _has_events(exchange)
-    redactor = EventRedactor(salt, usage_added=exchange.usage_added) if events else Redactor(salt)
+    redactor = EventRedactor(salt) if events else Redactor(salt)
     return ResponseRecorder(redactor, exchange.keep, events=events) if exchange.keep else redactor

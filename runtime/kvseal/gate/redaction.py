@@ -1,4 +1,4 @@
-"""What is taken out of replies, salts above all, and the one number that is noted from them."""
+"""Taking salts out of replies."""
 
 import re
 from typing import Protocol
@@ -7,14 +7,8 @@ MARK = b"[redacted]"
 HEX_DIGITS = b"0123456789abcdef"
 HEX_RUN = re.compile(rb"[0-9a-f]{16,}")
 EVENT_END = b"\n\n"
-# Inside a JSON string these quotes would be escaped, so a model's text cannot match.
-CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?([0-9]{1,12})[,}]')
-CACHED_HINT = b'"cache'
-CACHED_BYTES = 48
 ERROR_HINT = b'"error"'
 ERROR_EVENT = re.compile(rb'(?m)^data: \{(?:"type": ?)?"error".*')
-USAGE_HINT = b'"choices":[]'
-USAGE_EVENT = re.compile(rb'(?m)^data: \{[^\n]*"choices":\[\],"usage":\{[^\n]*\n\n')
 
 
 def redact_error(body: bytes) -> bytes:
@@ -29,9 +23,6 @@ def redact_error(body: bytes) -> bytes:
 class Filter(Protocol):
     """What a reply passes through on its way to the client."""
 
-    @property
-    def cached_tokens(self) -> int | None: ...
-
     def feed(self, chunk: bytes) -> bytes: ...
 
     def flush(self) -> bytes: ...
@@ -42,13 +33,10 @@ class Redactor:
 
     def __init__(self, salt: str | None) -> None:
         """`salt` is None for another replica's reply, which has none left."""
-        self.cached_tokens: int | None = None
         self._salt = salt.encode() if salt else MARK
-        self._held = self._last = b""
+        self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
-        self._note(self._last + chunk)
-        self._last = (self._last + chunk[-CACHED_BYTES:])[-CACHED_BYTES:]
         data = (self._held + chunk).replace(self._salt, MARK)
         cut = max(len(data.rstrip(HEX_DIGITS)), len(data) - len(self._salt))
         self._held = data[cut:]
@@ -57,27 +45,18 @@ class Redactor:
     def flush(self) -> bytes:
         return self._held
 
-    def _note(self, data: bytes) -> None:
-        if counts := CACHED.findall(data):
-            self.cached_tokens = int(counts[-1])
-
 
 class EventRedactor(Redactor):
     """The same for server-sent events, which it gives out whole."""
 
-    def __init__(self, salt: str, *, usage_added: bool) -> None:
+    def __init__(self, salt: str) -> None:
         super().__init__(salt)
-        self._usage_added = usage_added
         self._unfinished = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         data = self._whole(chunk) if self._unfinished or not chunk.endswith(EVENT_END) else chunk
-        if CACHED_HINT in data:
-            self._note(data)
         if ERROR_HINT in data:
             data = ERROR_EVENT.sub(lambda event: redact_error(event[0]), data)
-        if self._usage_added and USAGE_HINT in data:
-            data = USAGE_EVENT.sub(b"", data)
         return data.replace(self._salt, MARK)
 
     def flush(self) -> bytes:

@@ -38,8 +38,6 @@ async def relay(
             if reply.content.exception():
                 raise BrokenOff from None
             raise
-        finally:
-            access.cached_tokens = redactor.cached_tokens
     return response
 
 

@@ -14,7 +14,7 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.mounted import Mounted
 from kvseal.core.pod import Pod
 from kvseal.core.policy import Policy
-from kvseal.gate import limits, metrics, pipeline
+from kvseal.gate import access, limits, metrics, pipeline
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.admin import Admin
 from kvseal.gate.drain import Drain
@@ -36,6 +36,8 @@ from kvseal.gate.stored.responses import StoredResponses
 from kvseal.gate.stored.store import ResponseStore
 from kvseal.gate.tenants import Tenants
 from kvseal.gate.tls import Tls
+from kvseal.gate.usage.log import UsageLog
+from kvseal.gate.usage.totals import Totals
 
 WATCH_SECONDS = 1.0
 
@@ -51,6 +53,7 @@ async def serve(
     """Serve until SIGTERM, then drain."""
     for name in ("aiohttp.server", "kvseal.gate.handler"):
         logging.getLogger(name).addFilter(_without_exception_text)
+    access.log_plainly()
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     tls = Tls(settings.tls) if settings.tls else None
@@ -79,6 +82,7 @@ async def serve(
         steps: list[Callable[[], Awaitable[None]]] = [
             gate.engine.probe,
             _file_watch(authenticator, gate),
+            gate.usage_log.run,
             gate.sweep,
             functools.partial(_follow_caps, gate),
             clients.sweep,
@@ -94,6 +98,7 @@ async def serve(
                 clients.close_idle,
                 gate.resumption.streams.settle,
                 clients.flush,
+                gate.usage_log.settle,
             )
             for watch in watches:
                 watch.cancel()
@@ -113,7 +118,10 @@ def _assemble(
     engine = Engine(settings.engine_socket, model, workers.learn, when_healthy)
     stack.push_async_callback(engine.close)
     replicas = Replicas(settings.pod_ip, settings.replica_port, replica_tls)
-    for part in (workers, replicas):
+    totals = Totals(pod.provenance.model)
+    metrics.REGISTRY.register(totals)
+    usage_log = UsageLog(engine, totals)
+    for part in (workers, replicas, usage_log):
         stack.push_async_callback(part.close)
     connections = Pool(client_capacity(_largest_cap(settings, pod.policy())))
     metrics.CONNECTIONS.set_function(connections.__len__)
@@ -135,6 +143,8 @@ def _assemble(
         responses=StoredResponses(pod, ResponseStore(pod), replicas),
         connections=connections,
         drain=drain,
+        usage_log=usage_log,
+        totals=totals,
     )
 
 

@@ -52,7 +52,7 @@ class Tenants:
         """Count a request for this block, unless the tenant already has `most`."""
         if self._requests[tenant] >= most:
             raise too_many(f"{most} requests" if most > 1 else "1 request")
-        return _counted(self._requests, tenant)
+        return counted(self._requests, tenant)
 
     @contextlib.contextmanager
     def holding_body(self, tenant: str) -> Iterator[Reserve]:
@@ -78,7 +78,7 @@ class Tenants:
             self._bodies.add(tenant, -held)
 
     def during(self, generation: Generation) -> contextlib.AbstractContextManager[None]:
-        return _counted(self._generations, generation)
+        return counted(self._generations, generation)
 
     def stale(self, ring: Keyring, policy: Policy) -> Counter[str]:
         """Each tenant's requests that began before a purge."""
@@ -90,7 +90,8 @@ class Tenants:
 
 
 @contextlib.contextmanager
-def _counted(counts: Counter[T], key: T) -> Iterator[None]:
+def counted(counts: Counter[T], key: T) -> Iterator[None]:
+    """Count the key for this block. One that is back at 0 is removed."""
     _add(counts, key, 1)
     try:
         yield

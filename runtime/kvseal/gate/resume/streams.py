@@ -73,7 +73,6 @@ class Streams:
                 async with answering(request, EVENTS, access) as response:
                     while (event := await stream.take()) is not None:
                         await response.write(self._framed(stream, event))
-                    access.cached_tokens = stream.redactor.cached_tokens
                     if not stream.whole:
                         raise BrokenOff
         finally:

@@ -22,10 +22,6 @@ class ResponseRecorder:
         self._keep: Keep | None = keep
         self._body = bytearray()
 
-    @property
-    def cached_tokens(self) -> int | None:
-        return self._inner.cached_tokens
-
     def feed(self, chunk: bytes) -> bytes:
         data = self._inner.feed(chunk)
         if not self._events and len(self._body) <= limits.RECORDED_REPLY_BYTES:
