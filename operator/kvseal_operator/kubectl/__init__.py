@@ -14,6 +14,7 @@ from kvseal_operator.kubectl import (
     requests,
     status,
     tenants,
+    top,
 )
 
 
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="kubectl kvseal", description="Day-to-day work with kvseal."
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (status, requests, purge, cache, tenants, report, importing, offline):
+    for module in (status, top, requests, purge, cache, tenants, report, importing, offline):
         module.add_commands(commands)
     args = parser.parse_args(argv)
     try:

@@ -50,18 +50,26 @@ def keyring_of(target: Target) -> Keyring:
     return Keyring.loads(base64.b64decode(secret.get("data", {}).get(KEYRING_FILE, "")))
 
 
-def _tenants(args: argparse.Namespace) -> None:
-    target = Target(args)
-    sid = target.read()
-    ring = keyring_of(target)
-    listed = map(str.strip, read_text(args.names).splitlines()) if args.names else ()
+def names_by_label(
+    sid: SecureInferenceDeployment, ring: Keyring, names_file: str | None
+) -> dict[str, str]:
+    """Every tenant that the resource knows of, and those in the file."""
+    listed = map(str.strip, read_text(names_file).splitlines()) if names_file else ()
     known = {
         *known_tenants(sid.status),
         *named_tenants(sid),
         *sid.status.cache.disabled_tenants,
         *listed,
     } - {""}
-    by_label = {tenant_label(ring, name): name for name in known}
+    return {tenant_label(ring, name): name for name in known}
+
+
+def _tenants(args: argparse.Namespace) -> None:
+    target = Target(args)
+    sid = target.read()
+    ring = keyring_of(target)
+    by_label = names_by_label(sid, ring, args.names)
+    known = set(by_label.values())
 
     rows = []
     for wanted in args.wanted or sorted(known):
