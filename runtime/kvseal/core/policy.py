@@ -56,7 +56,11 @@ class Policy:
     """The `max_requests` of each tenant that has none of its own."""
     # By name, not by label: labels change with the identity key, which is in another file.
     tenants: Mapping[str, TenantPolicy] = field(default_factory=dict, repr=False)
-    # For each identity key. Not a cached_property, whose lock a fork can leave held.
+    # What holds for each of `tenants`, and under None for all others.
+    _by_name: dict[str | None, TenantPolicy] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    # The same for each identity key. Not a cached_property, whose lock a fork can leave held.
     _by_label: dict[bytes, dict[str | None, TenantPolicy]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -78,7 +82,10 @@ class Policy:
 
     def for_tenant(self, name: str) -> TenantPolicy:
         """What holds for one tenant. Its own cache settings can only tighten everyone's."""
-        return self._applied(self.tenants.get(name, TenantPolicy()))
+        key = name if name in self.tenants else None
+        if key not in self._by_name:
+            self._by_name[key] = self._applied(self.tenants.get(name, TenantPolicy()))
+        return self._by_name[key]
 
     def for_label(self, ring: Keyring, label: str) -> TenantPolicy:
         """The same, for an engine, which knows a tenant by its label alone."""

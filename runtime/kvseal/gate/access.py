@@ -1,9 +1,10 @@
 """The access log: one line of JSON for each request. Only its two ids come from a client."""
 
+import contextlib
 import json
-import logging
 import re
 import secrets
+import sys
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,8 +18,6 @@ CLIENT_LEFT = 499  # nginx's status for it
 REQUEST_ID = re.compile(rf"[A-Za-z0-9._:=+/;-]{{1,{limits.REQUEST_ID_CHARACTERS}}}")
 # W3C Trace Context, version 00. Neither id may be all zeros.
 TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -88,12 +87,9 @@ class Access:
             "firstTokenSeconds": first and round(first, 3),
             "seconds": round(self.seconds, 3),
         }
-        log.info("%s", json.dumps(line))
-
-
-def log_plainly() -> None:
-    """Write the lines to standard error with no prefix, so that each is pure JSON."""
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+        # Not through `logging`, which would add a prefix and cost more than all the rest.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{json.dumps(line)}\n")
 
 
 def _well_formed(request: web.BaseRequest, header: str, form: re.Pattern[str]) -> str | None:

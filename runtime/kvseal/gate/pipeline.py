@@ -14,6 +14,7 @@ from kvseal.core.errors import KvsealError
 from kvseal.gate import body, metrics, origins
 from kvseal.gate.exchange import HEALTH, NO_BODY, Exchange
 from kvseal.gate.handler import Stage
+from kvseal.gate.identity import Identity
 from kvseal.gate.parts import Gate
 from kvseal.gate.ports.pool import Group
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
@@ -58,7 +59,8 @@ async def refuse_if_draining(gate: Gate, exchange: Exchange) -> None:
 async def identify(gate: Gate, exchange: Exchange) -> None:
     """Find the caller. From here on its connection is kept, and a revoked key ends the request."""
     exchange.access.model = gate.pod.provenance.model
-    exchange.caller = await _caller(gate, exchange)
+    identity = await _authenticate(gate, exchange)
+    exchange.caller = Caller.of(exchange.request, identity, gate.pod.provenance)
     serving = gate.connections.serving(exchange.request, Group("tenant", exchange.tenant))
     exchange.while_connected.enter_context(serving)
     watching = gate.revocation.watching(exchange.caller.identity)
@@ -231,22 +233,23 @@ def _is_resume(exchange: Exchange) -> bool:
     return LAST_EVENT in exchange.request.headers and not exchange.stored_id
 
 
-async def _caller(gate: Gate, exchange: Exchange) -> Caller:
+async def _authenticate(gate: Gate, exchange: Exchange) -> Identity:
     gate.authenticator.check()
     identity = await gate.authenticator.authenticate(exchange.request)
     exchange.access.tenant_label = tenant_label(gate.pod.ring(), identity.tenant)
     gate.tenants.note(identity.tenant)
     if gate.pod.policy().for_tenant(identity.tenant).blocked:
         raise blocked()
-    return Caller.of(exchange.request, identity, gate.pod.provenance)
+    return identity
 
 
 async def _identify_again(gate: Gate, exchange: Exchange) -> None:
     """Check the credential again: a body can take minutes to come, and it may have lapsed."""
-    caller = await _caller(gate, exchange)
-    if caller.identity.tenant != exchange.tenant:
+    identity = await _authenticate(gate, exchange)
+    if identity.tenant != exchange.tenant:
         raise unauthenticated("the credential changed hands while the request was being sent")
-    exchange.caller = caller
+    if identity != exchange.caller.identity:
+        exchange.caller = Caller.of(exchange.request, identity, gate.pod.provenance)
 
 
 async def _send_once(gate: Gate, exchange: Exchange) -> bool:

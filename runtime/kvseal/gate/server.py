@@ -14,7 +14,7 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.mounted import Mounted
 from kvseal.core.pod import Pod
 from kvseal.core.policy import Policy
-from kvseal.gate import access, limits, metrics, pipeline
+from kvseal.gate import limits, metrics, pipeline
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.admin import Admin
 from kvseal.gate.drain import Drain
@@ -53,7 +53,6 @@ async def serve(
     """Serve until SIGTERM, then drain."""
     for name in ("aiohttp.server", "kvseal.gate.handler"):
         logging.getLogger(name).addFilter(_without_exception_text)
-    access.log_plainly()
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     tls = Tls(settings.tls) if settings.tls else None
