@@ -54,8 +54,6 @@ class Route:
     rules: Rules | None
     """The rule for each field. None for a GET, which has no body."""
     opening: Callable[[Document], list[Field]] = opening.of_nothing
-    usage_on_request: bool = False
-    """Whether a stream tells its usage only if `stream_options` asks."""
     check: Callable[[Document], None] = lambda _: None
     """A check of the whole body, for what no field shows by itself."""
 

@@ -26,8 +26,6 @@ class Screened:
     narrowing: str | None = None
     opening: str = ""
     """A digest of the conversation's opening."""
-    usage_added: bool = False
-    """The gate asked for a stream's usage, for its log, and the client did not."""
     items_end: int = 0
     """In a request for a response, which starts with its input: where the last item ends."""
     previous: str | None = None
@@ -53,13 +51,6 @@ def screen(route: Route, data: bytes | bytearray, options: Options = NO_OPTIONS)
     document = object_of(route.rules or {})(given, walk)
     opening = hashlib.sha256(encode(*route.opening(document))).hexdigest()
     route.check(document)
-    usage_added = (
-        route.usage_on_request
-        and document.get("stream") is True
-        and not document.get("stream_options", {}).get("include_usage")
-    )
-    if usage_added:
-        document["stream_options"] = {"include_usage": True}
     # Last, so that a salt can be put in, and replaced, without writing the rest out again.
     document["cache_salt"] = ""
     model, lora_paths = _names(document)
@@ -71,7 +62,7 @@ def screen(route: Route, data: bytes | bytearray, options: Options = NO_OPTIONS)
     if route.path == RESPONSES:
         return _turn(document, noted)
     data = dumps(document).removesuffix(AFTER_SALT)
-    return noted(data, usage_added=usage_added, lora_paths=lora_paths)
+    return noted(data, lora_paths=lora_paths)
 
 
 def _names(document: Document) -> tuple[str | None, list[str]]:

@@ -180,14 +180,8 @@ _GENERATE: Rules = {
 
 _SERVED = (
     Route("/generate", _GENERATE, opening.of_generation, check=_check_generation),
-    Route("/v1/chat/completions", _CHAT, opening.of_chat, usage_on_request=True),
-    Route(
-        "/v1/completions",
-        _COMPLETION,
-        opening.of_completion,
-        usage_on_request=True,
-        check=sequences.check_completion,
-    ),
+    Route("/v1/chat/completions", _CHAT, opening.of_chat),
+    Route("/v1/completions", _COMPLETION, opening.of_completion, check=sequences.check_completion),
     Route(routes.RESPONSES, _RESPONSE, opening.of_response),
     Route("/v1/messages", _MESSAGES, opening.of_chat),
     Route(routes.MODELS, None),

@@ -109,14 +109,8 @@ _SCORES: Rules = {
 }
 
 _SERVED = (
-    Route("/v1/chat/completions", _CHAT, opening.of_chat, usage_on_request=True),
-    Route(
-        "/v1/completions",
-        _COMPLETION,
-        opening.of_completion,
-        usage_on_request=True,
-        check=sequences.check_completion,
-    ),
+    Route("/v1/chat/completions", _CHAT, opening.of_chat),
+    Route("/v1/completions", _COMPLETION, opening.of_completion, check=sequences.check_completion),
     Route(routes.RESPONSES, _RESPONSE, opening.of_response),
     Route("/v1/messages", _MESSAGES, opening.of_chat),
     Route("/v1/embeddings", _EMBEDDINGS, check=partial(sequences.check_inputs, "input")),
