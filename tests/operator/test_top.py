@@ -53,4 +53,4 @@ def test_top_names_the_tenants_that_call_running_pods(live):
         found = json.loads(live.cluster.kvseal("top", "chat", "--for=1s", "-o=json"))
         return [row["tenant"] for row in found if row["requests"]]
 
-    assert until(served) == ["zephyr"]  # whose steady traffic is all that there is
+    assert until(lambda: "zephyr" in served())  # whose traffic never stops

@@ -69,8 +69,8 @@ class Access:
     def write(self) -> None:
         first = self.first_token_seconds
         line = {
-            "time": datetime.fromtimestamp(self.began_at, UTC).isoformat(timespec="milliseconds"),
             "requestId": self.request_id,
+            "time": datetime.fromtimestamp(self.began_at, UTC).isoformat(timespec="milliseconds"),
             "engineRequestId": self.own_id if self.reached_engine else None,
             "traceId": self.traceparent and self.traceparent.split("-")[1],
             "route": self.route,
