@@ -19,6 +19,7 @@ from tests.gate.clients import (
     engine_client,
     sigterm_lets_a_stream_finish_and_leaves_nothing_behind,
 )
+from tests.gate.counting import CountedTokens
 from tests.gate.engines import MODEL
 from tests.gate.rig import COMPLETIONS, MESSAGES, RESPONSES
 from tests.gate.streaming import read_events
@@ -40,6 +41,10 @@ def served():
 
 
 class TestOfficialClients(OfficialClients):
+    pass
+
+
+class TestCountedTokens(CountedTokens):
     pass
 
 

@@ -29,6 +29,7 @@ from tests.gate.clients import (
     said,
     sigterm_lets_a_stream_finish_and_leaves_nothing_behind,
 )
+from tests.gate.counting import CountedTokens
 from tests.gate.engines import BLOCK, MODEL, secret
 from tests.gate.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Client
 from tests.gate.streaming import RESUMABLE, after, read_events
@@ -109,6 +110,10 @@ def adapted(served):
 
 
 class TestOfficialClients(OfficialClients):
+    pass
+
+
+class TestCountedTokens(CountedTokens):
     pass
 
 
