@@ -16,6 +16,7 @@ from kvseal_operator.kubectl.command import (
     cluster_flags,
     command,
     duration,
+    printable,
     show,
     table,
 )
@@ -105,7 +106,7 @@ def _ask_pods(target: Target) -> dict[str, PodUsage]:
             return PodUsage.model_validate_json(by_proxy(target.api, pod, "usage", TIMEOUT_SECONDS))
         except (KvsealError, ValueError) as error:
             cause = error if isinstance(error, KvsealError) else "its answer cannot be read"
-            print(table([[f"warning: pod {name_of(pod)} is left out: {cause}"]]), file=sys.stderr)
+            print(printable(f"warning: pod {name_of(pod)} is left out: {cause}"), file=sys.stderr)
             return None
 
     if not (pods := running_pods_of(target.api, target.namespace, target.name)):
