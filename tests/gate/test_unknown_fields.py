@@ -109,6 +109,7 @@ def test_a_listed_field_passes_though_the_schema_lacks_it():
         ("vllm", {"vllm_xargs": {"kv_transfer_params": 1}}, "vllm_xargs.kv_transfer_params"),
         ("vllm", {"structured_outputs": {"_backend": "x"}}, "structured_outputs._backend"),
         ("vllm", said(content=[{"file_url": "x"}]), "messages.content.file_url"),
+        ("sglang", said(content=[{"file_url": "x"}]), "messages.content.file_url"),
         ("sglang", {"extra_key": "mine"}, "extra_key"),
         ("sglang", {"chat_template_kwargs": {"padding": 1}}, "chat_template_kwargs.padding"),
     ],

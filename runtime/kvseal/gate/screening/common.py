@@ -33,6 +33,7 @@ _TEXT_PART: Rules = {
     "type": refuse(NO_MEDIA, unless=_TEXT_TYPES),
     **each(string, "text refusal thinking name"),
     **each(refuse(NO_MEDIA), "image_url audio_url video_url input_audio"),
+    **each(refuse(NO_MEDIA), "file_id file_url file_data"),
     **keep("closed detail annotations logprobs"),
     # The engine would take a `uuid` for the media's key in its caches, in place of its hash.
     **drop("uuid"),

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 NAME = r"[A-Za-z_][A-Za-z0-9_-]*(\.[A-Za-z_][A-Za-z0-9_-]*)*"
-# Schemas are recursive, and no rule looks deeper than `messages.content.content.source.url`.
-DEPTH = 5
+# Schemas are recursive. No rule looks deeper than `messages.content.content.content.source.url`.
+DEPTH = 6
 
 Schema = dict[str, Any]
 

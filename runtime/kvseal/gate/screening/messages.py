@@ -43,9 +43,11 @@ _ANY_BLOCK: Rules = {
 
 
 def request(*, media: bool) -> Rules:
-    inner = _ANY_BLOCK if media else _TEXT_BLOCK
-    block = {**inner, "content": string_or(list_of(object_of(inner)))}
+    block = _ANY_BLOCK if media else _TEXT_BLOCK
     content = string_or(list_of(object_of(block)))
+    # A tool's result holds blocks, and so does a search result among those.
+    for _ in range(2):
+        content = string_or(list_of(object_of({**block, "content": content})))
     return {
         **EVERY_REQUEST,
         **keep("max_tokens stream temperature top_p top_k stop_sequences"),
