@@ -1,5 +1,6 @@
 """The official clients, through `kvseal serve`. Each engine subclasses them, and gives `served`."""
 
+import http.client
 import json
 import re
 from typing import Literal
@@ -10,6 +11,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.gate.corpus import CORPUS
 from tests.gate.engines import BLOCK, MODEL, secret
 from tests.gate.family import LOOPBACK, family, is_running, listening_addresses
 from tests.gate.rig import COMPLETIONS, MESSAGES, RESPONSES
@@ -18,6 +20,7 @@ from tests.support.processes import eventually
 
 # Or the tiny model talks on after its call. Token 1 is its end of text.
 END_AT_ONCE = {"1": 100}
+AUTO = {"type": "auto"}
 COLOURS = {
     "type": "object",
     "properties": {"colour": {"enum": ["red", "blue"]}},
@@ -167,6 +170,24 @@ class OfficialClients:
         assert a.anthropic.messages.create(
             **ask, messages=messages, max_tokens=1
         ).usage.output_tokens
+
+    def test_real_clients_get_the_stock_engines_status_unless_a_promise_forbids(self, served):
+        engine = "sglang" if "--engine=sglang" in served.process.args else "vllm"
+        differing = {}
+        for case in (case for case in CORPUS if engine in case.engines):
+            connection = http.client.HTTPConnection(served.host, served.port, timeout=120)
+            status, text = case.ask(connection, served.key("tenant-a"))
+            if status != (400 if case.refused_for else case.stock):
+                differing[case.client] = status, text
+        assert not differing
+        assert "gate.passFields" not in served.log_text()  # it has a rule for the engine's fields
+
+    def test_anthropics_client_is_answered_without_the_server_tool_that_it_offers(self, a):
+        search = {"type": "web_search_20250305", "name": "web_search"}
+        reply = a.anthropic.messages.create(
+            model=MODEL, messages=said("Hi"), max_tokens=1, tools=[search], tool_choice=AUTO
+        )
+        assert reply.usage.output_tokens == 1
 
     def test_each_client_raises_its_own_error_for_a_wrong_key(self, a):
         with pytest.raises(openai.AuthenticationError):

@@ -10,7 +10,8 @@ from kvseal.gate.refusal import Refusal
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.fields import known_fields
 from kvseal.gate.screening.workers import INLINE_BYTES, Workers
-from tests.gate.rig import CHAT, COMPLETIONS, HELLO, RESPONSES
+from tests.gate.rig import CHAT, COMPLETIONS, HELLO, RESPONSES, started
+from tests.support.processes import eventually
 
 
 def named(name):
@@ -167,3 +168,19 @@ def test_a_large_body_meets_the_same_schema_and_settings_in_a_worker():
     result = screened(given, pass_fields=["new_knob"], aliases={"gpt-4o": "smol"})
     assert (forwarded(result), result.dropped) == (large | {"model": "smol"}, 1)
     assert refusal(large).field == "new_knob"
+
+
+@pytest.mark.engine
+def test_a_gate_learns_its_engines_fields_and_records_what_it_left_out_or_refused():
+    def line(body):
+        request_id = gate.ask(body).headers["X-Request-Id"]
+        [found] = eventually(lambda: gate.access_lines(request_id))
+        return found["status"], found["droppedFields"], found["field"]
+
+    with started("--pass-field=new_knob", schema=SCHEMA) as gate:
+        assert line(said(id=7) | {MADE_UP: 1, "new_knob": 1}) == (200, 2, None)
+        assert gate.engine.received[0].body.keys() == {"messages", "new_knob", "cache_salt"}
+        assert gate.metric("kvseal_gate_dropped_fields_total", route=CHAT) == 2
+        assert line(said(weight=1)) == (400, 0, "messages.weight")
+        assert line(HELLO | {"vllm_xargs": {MADE_UP: 1}}) == (400, 0, "vllm_xargs")
+        assert MADE_UP not in gate.log_text()

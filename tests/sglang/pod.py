@@ -82,6 +82,7 @@ def stock(socket_path, log, env, *args):
     port = free_port()
     command = [python(), "-m", "sglang.launch_server", "--model-path", tiny_model()]
     command += ["--host=127.0.0.1", f"--port={port}", f"--served-model-name={NAME}", *ENGINE_ARGS]
+    command += ["--tool-call-parser=hermes"]
     env = env | {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     with running([*command, "--skip-server-warmup", *args], log, env) as process:
         engine = Engine(socket_path, log, process, port)

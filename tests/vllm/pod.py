@@ -196,6 +196,7 @@ def serving(command, socket_path, log, env, client=Engine):
 # Its worker is then not a process apart, as on a single GPU.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 STOCK_ROUTES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+TOOL_PARSER = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
 VLLM = Flavour(
     blocks=8,
     env=engine_env,
@@ -204,7 +205,9 @@ VLLM = Flavour(
     second=lambda path, log, env: serving(
         launcher(path, "--enable-prompt-embeds"), path, log, env | ONE_PROCESS
     ),
-    stock=lambda path, log, env: serving(stock(path), path, log, env | ONE_PROCESS | STOCK_ROUTES),
+    stock=lambda path, log, env: serving(
+        stock(path, *TOOL_PARSER), path, log, env | ONE_PROCESS | STOCK_ROUTES
+    ),
     flush="/reset_prefix_cache",
     stop_field="stop_reason",
 )
