@@ -15,7 +15,7 @@ from pathlib import Path
 
 SUITES = (
     *("vllm", "hits", "store", "scrub", "ledger", "sglang", "purge"),
-    *("gate", "grammars", "envelope", "fingerprint", "memory"),
+    *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory"),
 )
 GPU_SUITES = ("scrub", "ledger", "vllm")
 

@@ -48,7 +48,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Sealed(Server):
-    """`kvseal serve`: the gate, and the engine with its plugin."""
+    """`kvseal serve`: the gate, and the patched engine."""
 
     admin: str
     state: Path

@@ -1,4 +1,4 @@
-"""The whole product, gate and plugin, beside stock vLLM. `vllm bench serve` drives both."""
+"""The whole product, beside stock vLLM. `vllm bench serve` drives both."""
 
 import contextlib
 import tempfile
