@@ -32,8 +32,10 @@ def state_of(sid: SecureInferenceDeployment) -> tuple[str, str]:
 
 def _status(args: argparse.Namespace) -> None:
     if args.name:
-        sid = Target(args).read()
-        show(args, sid.dump, table(_details(sid)))
+        target = Target(args)
+        sid = target.read()
+        hit_ratio = None if args.output else _hit_ratio(target)
+        show(args, sid.dump, table(_details(sid, hit_ratio)))
         return
     api, namespace = connect(args)
     found = [parse(item) for item in api.list(KIND, None if args.all_namespaces else namespace)]
@@ -50,7 +52,29 @@ def _status(args: argparse.Namespace) -> None:
     show(args, lambda: {"items": [sid.dump() for sid in found]}, text)
 
 
-def _details(sid: SecureInferenceDeployment) -> list[tuple[str, object]]:
+def _hit_ratio(target: Target) -> str | None:
+    """From the pods themselves, since a figure in status would have it written all the time."""
+    from kvseal_operator.cluster.api import ApiError
+    from kvseal_operator.cluster.gates import ask_gates
+    from kvseal_operator.cluster.observe import running_pods_of
+
+    try:
+        pods = running_pods_of(target.api, target.namespace, target.name)
+    except ApiError as error:
+        return f"unknown: {error}"
+    usages = [report.usage for report in ask_gates(target.api, pods).values() if report.usage]
+    if not usages:
+        return (
+            "unknown: no pod has said; asking takes the right to get pods/proxy" if pods else None
+        )
+    prompt = sum(usage.prompt_tokens for usage in usages)
+    cached = sum(usage.cached_tokens for usage in usages)
+    ratio = f"{cached / prompt:.0%} of {prompt:,} prompt tokens" if prompt else "no prompts"
+    silent = f" ({count} did not say)" if (count := len(pods) - len(usages)) else ""
+    return f"{ratio} since the pods started{silent}"
+
+
+def _details(sid: SecureInferenceDeployment, hit_ratio: str | None) -> list[tuple[str, object]]:
     status, cache = sid.status, sid.status.cache
     rows: list[tuple[str, object]] = [
         ("State", ": ".join(state_of(sid))),
@@ -75,6 +99,7 @@ def _details(sid: SecureInferenceDeployment) -> list[tuple[str, object]]:
     why, purge = why_all_off(sid), status.last_purge
     rows += [
         ("Cache", f"off: {why}" if why else "on"),
+        ("Hit ratio", hit_ratio),
         ("Store", status.store and STORE_STATES[status.store.state]),
         ("Blocked", ", ".join(cache.blocked_tenants)),
         ("Cache off for", ", ".join(cache.disabled_tenants)),

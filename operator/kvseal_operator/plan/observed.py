@@ -31,6 +31,13 @@ class StoreReport(Report):
     """Why the last attempt failed, if it did."""
 
 
+class UsageReport(Report):
+    """Of all tenants, since the pod started."""
+
+    prompt_tokens: int
+    cached_tokens: int
+
+
 class PodReport(Report):
     """What a pod's gate says of itself and its engine. It names tenants by their labels."""
 
@@ -45,6 +52,7 @@ class PodReport(Report):
     policy_tenants_seen: list[str] = Field(default_factory=list)
     engine: EngineReport | None = None
     store: StoreReport | None = None
+    usage: UsageReport | None = None
     fault: str | None = None
     """Why the engine has taken itself out of service."""
 

@@ -26,6 +26,7 @@ class Replica:
         self._adapters_file = adapters_file
         self.cached, self.in_flight = set(), []
         self.purged, self.seen = Counter(), set()
+        self.usage = Counter(promptTokens=0, cachedTokens=0)
         self.scrubbing = True
         self.deaf = False
         """Its engine takes no new policy."""
@@ -52,6 +53,7 @@ class Replica:
             if not hit:
                 self.cached.add(entry)
                 self.store.add(entry)
+        self.usage.update(promptTokens=len(prompt), cachedTokens=hit * len(prompt))
         return {"hit": hit, "model": self.model, "pod": self.name}
 
     def scrub(self):
@@ -70,6 +72,7 @@ class Replica:
             "adapters": self.adapters and hashlib.sha256(self.adapters.encode()).hexdigest()[:16],
             "staleRequests": held.total(),
             "staleRequestsByTenant": held,
+            "usage": self.usage,
             "tenantsSeen": len(self.seen),
             "policyTenantsSeen": [tenant_label(self.ring, tenant) for tenant in named],
             "engine": {
