@@ -1927,6 +1927,11 @@ spec:
                     default: false
                     description: Hold a new revision at one pod until it is promoted.
                     type: boolean
+                  dryRun:
+                    default: true
+                    description: Have the engine judge its flags and the model's config in a Job, before
+                      any pod starts.
+                    type: boolean
                 type: object
                 description: How one revision replaces another.
                 x-kubernetes-validations:

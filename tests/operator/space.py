@@ -141,13 +141,14 @@ class Namespace:
             self.create("Secret", name, data=data)
 
     def pins(self, flavour="red"):
-        """The parts of a spec that spare it the measure Job."""
+        """The parts of a spec that spare it every Job."""
         found = fingerprint(self.models / flavour)
         model = {"weightsSha256": found.weights, "tokenizerSha256": found.tokenizer}
         return {
             "model": model,
             "engine": {"image": f"{ENGINE}@{DIGEST}"},
             "region": "local",
+            "rollout": {"dryRun": False},
         }
 
     def deploy(self, **spec):
@@ -300,6 +301,8 @@ class Space(Namespace):
         return f"redis://{name}:6379"
 
     def apply(self, **spec):
+        """With no dry run, unless it is asked for: each is one more pod to start."""
+        spec["rollout"] = {"dryRun": False} | spec.get("rollout", {})
         self.cluster.apply(manifest(**spec))
 
     def plugin(self, *args):

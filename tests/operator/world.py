@@ -21,6 +21,7 @@ PINNED = {
         "tokenizerSha256": "b" * 64,
     },
     "engine": {"image": f"{ENGINE}@sha256:{'1' * 64}"},
+    "rollout": {"dryRun": False},
 }
 
 

@@ -144,6 +144,8 @@ class Rollout(Model):
     """How long a pod that is being replaced may take to finish its requests."""
     canary: Flag = False
     """Hold a new revision at one pod until it is promoted."""
+    dry_run: Flag = True
+    """Have the engine judge its flags and the model's config in a Job, before any pod starts."""
 
 
 _CAN_MOVE = Rule(

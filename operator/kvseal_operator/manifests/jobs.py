@@ -22,7 +22,7 @@ def _probe(image: str) -> Object:
 def image_job(sid: SecureInferenceDeployment, image: str, installation: Installation) -> Object:
     inputs = [image, sid.spec.pod_template.chosen(), sid.metadata.annotations.get(names.RESTART)]
     pod = {"containers": [_probe(image)]}
-    return _job(sid, f"image-{names.digest(inputs)[:8]}", pod, installation)
+    return job(sid, f"image-{names.digest(inputs)[:8]}", pod, installation)
 
 
 def measure_job(
@@ -45,7 +45,7 @@ def measure_job(
         spec.zone,
     ]
     inputs += [known and known.id, sid.metadata.annotations.get(names.RESTART)]
-    return _job(sid, f"measure-{names.digest(inputs)[:8]}", pod, installation)
+    return job(sid, f"measure-{names.digest(inputs)[:8]}", pod, installation)
 
 
 def purge_job(
@@ -63,7 +63,7 @@ def purge_job(
     if purge.status.generation:
         command += ["--before-generation", str(purge.status.generation)]
     suffix = f"purge-{names.digest(purge.metadata.uid, store.dump())[:8]}"
-    return _job(sid, suffix, _at_store(sid, PURGER, command, store, installation), installation)
+    return job(sid, suffix, _at_store(sid, PURGER, command, store, installation), installation)
 
 
 def scan_job(
@@ -76,13 +76,13 @@ def scan_job(
     """The plugin's Job. It has no owner, or the operator would delete it as one it did not plan."""
     command = ["kvseal", "store", "scan", "--prefix", common.store_prefix(sid), "--report", REPORT]
     command += ["--ttl", str(ttl), *(["--tenant-label", tenant_label] if tenant_label else [])]
-    job = _job(sid, "scan", _at_store(sid, SCANNER, command, store, installation), installation)
-    job["metadata"] = {
-        "generateName": f"{job['metadata']['name']}-",
+    scan = job(sid, "scan", _at_store(sid, SCANNER, command, store, installation), installation)
+    scan["metadata"] = {
+        "generateName": f"{scan['metadata']['name']}-",
         "namespace": sid.metadata.namespace,
     }
-    job["spec"]["ttlSecondsAfterFinished"] = 300
-    return job
+    scan["spec"]["ttlSecondsAfterFinished"] = 300
+    return scan
 
 
 def _at_store(
@@ -103,7 +103,7 @@ def _at_store(
     }
 
 
-def _job(
+def job(
     sid: SecureInferenceDeployment, suffix: str, pod: Object, installation: Installation
 ) -> Object:
     pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 5}

@@ -77,6 +77,13 @@ class Part:
             fetcher["resources"]["requests"]["ephemeral-storage"] = request
         return fetcher
 
+    def config_fetcher(self, installation: Installation) -> Object:
+        """It leaves the weights out, unless they go to a cache from which pods will take them."""
+        if self.claim:
+            return self.fetcher(installation)
+        command = ["fetch", str(self.source), self.folder, "--no-weights"]
+        return self._container(f"fetch-{self.name}", installation, command)
+
     @property
     def _cache_flag(self) -> str:
         return "--cache=model" if self.name == MODEL else "--cache=adapter"

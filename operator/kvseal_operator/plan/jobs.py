@@ -15,6 +15,7 @@ class Reported:
     reports: dict[str, Object]
     """By container name."""
     pod: Object
+    at: datetime
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,22 @@ class Running:
 State = Reported | Failed | Running
 
 
-def run_job(plan: Plan, wanted: Object, *, limit: timedelta, retry: timedelta) -> State:
-    """A Job that is not among a plan's children is deleted, which is how one is retried."""
+def run_job(
+    plan: Plan,
+    wanted: Object,
+    *,
+    limit: timedelta,
+    retry: timedelta,
+    must_report: str | None = None,
+) -> State:
+    """`must_report` names a container whose status of 0 is not enough.
+
+    A Job that is not among a plan's children is deleted, which is how one is retried.
+    """
     job = next((job for job in plan.observed.jobs if name_of(job) == name_of(wanted)), None)
     state = _judge(plan, job, created(job) + limit) if job else Running()
+    if isinstance(state, Reported) and must_report and not state.reports[must_report]:
+        state = Failed(f"container {must_report} ended without a report", state.at)
     if isinstance(state, Failed):
         if plan.now >= state.at + retry:
             return state
@@ -43,6 +56,15 @@ def run_job(plan: Plan, wanted: Object, *, limit: timedelta, retry: timedelta) -
         plan.wake_at(created(job) + limit)
     plan.children.append(wanted)
     return state
+
+
+def earlier_failure(plan: Plan, reason: str) -> str | None:
+    """The present spec's stall for this reason. A retry is no news, so it lasts until one works."""
+    wanted = ("Stalled", reason, plan.sid.metadata.generation)
+    found = plan.sid.status.conditions
+    return next(
+        (c.message for c in found if (c.type, c.reason, c.observed_generation) == wanted), None
+    )
 
 
 def _judge(plan: Plan, job: Object, deadline: datetime) -> State:
@@ -64,17 +86,18 @@ def _judge(plan: Plan, job: Object, deadline: datetime) -> State:
 
 def by_exits(job: Object, pod: Object) -> Reported | Failed | None:
     """By our own containers: a mesh's sidecar may keep the pod, and so the Job, running."""
-    ours, reports = job["spec"]["template"]["spec"], {}
+    ours, reports, at = job["spec"]["template"]["spec"], {}, created(job)
     for name in (spec["name"] for spec in (*ours.get("initContainers", ()), *ours["containers"])):
         if not (ended := containers(pod).get(name, {}).get("state", {}).get("terminated")):
             continue
         reports[name] = _parse(ended.get("message", ""))
+        if ended.get("finishedAt"):
+            at = max(at, datetime.fromisoformat(ended["finishedAt"]))
         if ended["exitCode"] != 0:
             cause = reports[name].get("error") or f"container {name}: {last_words(ended)}"
-            at = datetime.fromisoformat(ended["finishedAt"]) if ended.get("finishedAt") else None
-            return Failed(str(cause), at or created(job))
+            return Failed(str(cause), at)
     done = all(spec["name"] in reports for spec in ours["containers"])
-    return Reported(reports, pod) if done else None
+    return Reported(reports, pod, at) if done else None
 
 
 def _parse(message: str) -> Object:

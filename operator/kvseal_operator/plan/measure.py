@@ -15,7 +15,7 @@ from kvseal_operator.manifests.jobs import measure_job
 from kvseal_operator.manifests.models import MODEL, Part, adapter_part
 from kvseal_operator.manifests.pod import by_digest
 from kvseal_operator.plan.digest import DIGEST, digest_of
-from kvseal_operator.plan.jobs import Failed, Reported, Running, run_job
+from kvseal_operator.plan.jobs import Failed, Reported, Running, earlier_failure, run_job
 from kvseal_operator.plan.observed import name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
@@ -75,7 +75,7 @@ def measure(plan: Plan) -> Measurement | None:
 
 
 def _wait(plan: Plan, message: str) -> None:
-    if failure := _earlier_failure(plan):
+    if failure := earlier_failure(plan, FAILED):
         plan.stall(FAILED, failure)
     else:
         plan.wait("Measuring", message)
@@ -135,7 +135,8 @@ def _accept(
             for part in parts
         ]
         region = plan.observed.regions.get(state.pod["spec"]["nodeName"])
-        measured = measurement(plan, hashes, digest, region)
+        # A dry run may follow, and the Job's report is kept meanwhile.
+        measured = measurement(plan, hashes, digest, region).but(measured_at=state.at)
     except ValidationError:
         plan.stall(FAILED, "the measure Job's report is malformed; delete the Job to try again")
         return None
@@ -185,14 +186,4 @@ def _broken_pin(spec: Spec, measured: Measurement) -> str | None:
     for field, pin, found in pins:
         if pin and found and pin != found:
             return f"spec.model.{field} is {pin}, but the files measure {found}"
-    return None
-
-
-def _earlier_failure(plan: Plan) -> str | None:
-    """A retry of the same spec is no news, so the resource stays stalled until one succeeds."""
-    for found in plan.sid.status.conditions:
-        if (found.type, found.reason) == ("Stalled", FAILED):
-            return (
-                found.message if found.observed_generation == plan.sid.metadata.generation else None
-            )
     return None

@@ -97,18 +97,25 @@ def store_now(observed: Observed, url: str | None, secret_name: str | None) -> S
     return StoreRef(secret_name=secret_name, location=names.digest(place, *database))
 
 
+def held_claims(observed: Observed) -> dict[str, str]:
+    """The spec's claims that a running pod keeps from other nodes or pods, each with its mode."""
+    mounted = {
+        volume.get("persistentVolumeClaim", {}).get("claimName")
+        for pod in observed.running_pods
+        for volume in pod["spec"].get("volumes", ())
+    }
+    held = {}
+    for wanted in references(observed.sid.spec):
+        if wanted.kind == "PersistentVolumeClaim" and wanted.name in mounted:
+            claim = observed.named.get((wanted.kind, wanted.name), {})
+            modes = claim.get("spec", {}).get("accessModes")
+            if modes and all(mode.startswith("ReadWriteOnce") for mode in modes):
+                held[wanted.name] = modes[0]
+    return held
+
+
 def claim_advice(observed: Observed) -> str:
-    """Why a pod that needs the model's claims might wait for them for ever."""
-    for name in observed.sid.spec.model.claims:
-        modes = (
-            observed.named.get(("PersistentVolumeClaim", name), {})
-            .get("spec", {})
-            .get("accessModes")
-        )
-        if (
-            modes
-            and all(mode.startswith("ReadWriteOnce") for mode in modes)
-            and observed.running_pods
-        ):
-            return f" The claim {name} is {modes[0]}, so a new pod cannot mount it on another node."
+    """Why a pod that needs the spec's claims might wait for them for ever."""
+    for name, mode in held_claims(observed).items():
+        return f" The claim {name} is {mode}, so a new pod cannot mount it on another node."
     return ""

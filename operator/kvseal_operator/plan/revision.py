@@ -15,6 +15,7 @@ from kvseal_operator.plan.draft import (
     is_same,
     template_digest,
 )
+from kvseal_operator.plan.dry_run import passes_dry_run
 from kvseal_operator.plan.measure import measure
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import all_present
@@ -31,8 +32,15 @@ def plan_revision(plan: Plan, ring: Keyring | None) -> None:
         _note_config_maps(plan)
         revert.follow_revert(plan)
         measured, copied = measure(plan), make_copies(plan)
-        if measured and copied and ring:
+        if measured and copied and ring and _may_start(plan, draft_revision(plan, measured)):
             adopt(plan, measured, ring)
+
+
+def _may_start(plan: Plan, draft: Revision) -> bool:
+    """The template that pods are made from already needs no dry run."""
+    newest = plan.status.newest
+    known = newest and is_same(draft, newest.revision) and has_template(plan.sid.spec, newest)
+    return known or passes_dry_run(plan, draft)
 
 
 def adopt(plan: Plan, measured: Measurement, ring: Keyring | None = None) -> None:

@@ -44,6 +44,8 @@ class Node:
         self.room = 100
         """For how many serving pods."""
         self.jobs_run = []
+        self.dry_run = _dry_run
+        """From an engine's command to its report."""
         server.create(
             {"kind": "Node", "metadata": {"name": NAME, "labels": {names.REGION: "local"}}}
         )
@@ -186,6 +188,8 @@ class Node:
         self.jobs_run.append(container["name"])
         try:
             match container["command"]:
+                case [_, "-m", module, *_] if module.endswith(".dry_run"):
+                    return self.dry_run(container["command"])
                 case ["kvseal", "measure", uri, *_]:
                     folder = self._folder(uri)
                     commit = {"commit": folder.name} if uri.startswith("hf://") else {}
@@ -225,6 +229,13 @@ class Node:
             return entry.get("value")
 
         return {entry["name"]: value(entry) for entry in container["env"]}
+
+
+def _dry_run(command):
+    """A model that is unloadable passes: its config is sound."""
+    if "--nonsense" in command:
+        return {"error": "unrecognized arguments: --nonsense"}
+    return {"passed": True}
 
 
 def _flag(container, name):

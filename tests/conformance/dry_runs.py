@@ -1,0 +1,70 @@
+"""Dry runs of a real engine. They share one process, since its import is nearly all their cost."""
+
+import json
+import subprocess
+
+from devcluster.setup.models import tiny_model
+from tests.conformance.flavour import SITECUSTOMIZE
+from tests.vllm.mounts import mount
+
+EACH = f"""{SITECUSTOMIZE}
+import contextlib, json, runpy, sys
+module, runs = sys.argv[1], json.loads(sys.argv[2])
+for sys.argv[1:] in runs:
+    with contextlib.suppress(SystemExit):
+        runpy.run_module(module, run_name="__main__")
+"""
+# To a table, a release that has moved a hook is one that lacks a row's target.
+MOVED_HOOK = """
+from kvseal.engines.patches import Patch
+from kvseal.engines.{0}.patches import SCHEDULER
+SCHEDULER.rows.append(Patch("{0}", "moved", "needs it"))
+"""
+FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+GPTQ = {
+    "torch_dtype": "float16",
+    "quantization_config": {
+        "quant_method": "gptq",
+        **{"bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    },
+}
+QWEN3_NEXT = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "num_hidden_layers": 4,
+}
+
+
+def without_weights(folder, config):
+    """The tiny model as `kvseal fetch --no-weights` leaves it, with changes to its config."""
+    folder.mkdir()
+    for file in tiny_model().glob("*.json"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    path = folder / "config.json"
+    if config is None:
+        path.unlink()
+    else:
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return folder
+
+
+def reports(python, package, env, cases, folder, sockets, first=""):
+    """`cases` gives each its flags and its changes to the config. Return each one's report.
+
+    `first` is Python that runs before them.
+    """
+    runs = [
+        [
+            f"--model-dir={without_weights(folder / str(number), config)}",
+            f"--socket={sockets}/{folder.name}-{number}",
+            f"--report={folder}/{number}.json",
+            "--",
+            *flags,
+        ]
+        for number, (flags, config) in enumerate(cases.values())
+    ]
+    env = mount(folder) | env | {"KVSEAL_STORE_URL": "redis://127.0.0.1:1"}
+    (folder / "keyring").unlink()
+    command = [python, "-c", first + EACH, f"kvseal.engines.{package}.dry_run", json.dumps(runs)]
+    subprocess.run(command, env=env, check=True, timeout=900)
+    return {name: json.loads((folder / f"{n}.json").read_text()) for n, name in enumerate(cases)}
