@@ -95,6 +95,11 @@ def test_another_key_behind_the_same_path_is_a_new_revision(space):
     assert (read(space), second != first) == ({(second, "a")}, True)
 
 
+def test_another_digest_of_a_mounted_image_is_a_new_revision(space):
+    images = [{"image": {"reference": f"files@sha256:{digit * 64}"}} for digit in "ab"]
+    assert len({space.deploy(**mounting(image))["revision"]["id"] for image in images}) == 2
+
+
 def test_an_optional_config_map_that_appears_is_a_rollout(space):
     old = space.deploy(**mounting({"configMap": {"name": "late", "optional": True}}))["revision"]
     space.create("ConfigMap", "late", data={"chat": "late"})

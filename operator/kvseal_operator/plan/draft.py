@@ -59,8 +59,13 @@ def _settings(spec: Spec) -> str:
     args = list(_weighty(engine.args, kind.harmless_flags))
     env = {one.name: one.chosen() for one in engine.env if one.name not in kind.harmless_env}
     mounts = [mount.chosen() for mount in engine.volume_mounts]
+    mounted = {mount.name for mount in engine.volume_mounts}
+    # An image volume is named by its digest, so its contents are known.
+    images = [
+        v.chosen() for v in spec.pod_template.spec.volumes or () if v.image and v.name in mounted
+    ]
     # Under another Secret, the same name may be another tenant, while old pods still serve.
-    return names.digest(engine.type, args, env, mounts, spec.identity.secret_name)
+    return names.digest(engine.type, args, env, mounts, spec.identity.secret_name, *images)
 
 
 def _weighty(args: list[str], harmless: Set[str]) -> Iterator[str]:

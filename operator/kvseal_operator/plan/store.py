@@ -52,7 +52,7 @@ def _state(reports: list[StoreReport], known: StoreStatus) -> StoreStatus:
 def note_store_files(plan: Plan) -> None:
     """Keep `status.storeFiles` up to date. A store is purged after the spec has left it."""
     status = plan.status
-    in_use = {found.store for found in (*plan.live_revisions, *status.retired)}
+    in_use = {one.store for one in plan.live_revisions} | {one.store for one in status.retired}
     files = {one.store: one for one in status.store_files if one.store in in_use}
     for live in filter(None, (status.stable, status.newest)):
         if (store := live.revision.store) and (url := _url(plan, store)):
