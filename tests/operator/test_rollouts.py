@@ -305,3 +305,17 @@ def test_a_new_operator_restarts_no_pod_and_restart_brings_its_runtime_and_site(
             assert proxy.items() <= env.items()
             assert env["SSL_CERT_FILE"] == "/kvseal/policy/ca.crt"
     assert space.get("ConfigMap", "chat-policy")["data"]["ca.crt"] == "PEM"
+
+
+@pytest.mark.wide
+def test_a_real_deployment_takes_its_old_pods_back_on_a_revert(module_space):
+    space = module_space
+    revision, before = space.deploy(**space.pins())["revision"]["id"], space.lifetimes()
+    prompt = space.warmed()
+    space.edit(engine={"args": ["--dtype=half"], "resources": {"limits": {"nvidia.com/gpu": 1}}})
+    space.reaches("Reconciling", "Unschedulable")
+    given_up = space.revision
+    space.edit(engine={"args": None, "resources": None})
+    assert (space.ready()["revision"]["id"], space.lifetimes()) == (revision, before)
+    assert space.ended_purge(revision=given_up)["outcome"] == "NothingMatched"
+    assert space.ask(prompt=prompt)["hit"]
