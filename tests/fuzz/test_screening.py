@@ -26,16 +26,17 @@ def variants(value):
 @pytest.mark.parametrize("engine", ROUTES)
 @pytest.mark.parametrize("known", [None, frozenset()])
 def test_any_body_is_salted_or_refused_with_no_word_of_the_clients_in_the_log(engine, known):
-    outcomes = set()
+    outcomes, logged = set(), set()
     for case in (case for case in CORPUS if case.body and engine in case.engines):
         route = ROUTES[engine].served[case.path.partition("?")[0]]
         for body in variants(json.loads(json.dumps(case.body))):
             try:
                 result = screen(route, json.dumps(body).encode(), Options(engine_fields=known))
             except Refusal as refusal:
-                assert MADE_UP not in (refusal.field or "")
+                logged.add(refusal.field)
                 outcomes.add(refusal.status)
             else:
                 assert json.loads(result.salted("salt"))["cache_salt"] == "salt"
                 outcomes.add(200)
     assert outcomes == {200, 400}
+    assert MADE_UP not in str(logged)
