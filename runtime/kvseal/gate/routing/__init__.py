@@ -1,0 +1,1 @@
+"""Serving each request on the replica that holds its conversation's cache."""

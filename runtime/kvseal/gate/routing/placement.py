@@ -1,0 +1,48 @@
+"""Which replica serves a request: rendezvous hashing with bounded load.
+
+Every gate ranks the replicas alike for one conversation, with no shared index. The ranking comes
+from a keyed hash of the boundary, so it tells one boundary nothing of another's prompts.
+"""
+
+import hashlib
+from collections.abc import Container, Iterable, Mapping
+
+from kvseal.core.encoding import keyed_hash
+from kvseal.core.keyring import Keyring
+
+# A replica has room while its requests in flight are under FACTOR times the fleet's mean, plus
+# SLACK. A conversation that is already running there spills over sooner, and so leaves room for
+# the others whose cache is on that replica.
+FACTOR, SLACK = 1.5, 4
+HOT_FACTOR, HOT_SLACK = 1.25, 2
+
+
+def conversation_key(ring: Keyring, boundary_digest: str, opening: str) -> bytes:
+    """What places a conversation. It outlasts epochs and purges, so that neither moves any."""
+    return keyed_hash(ring.identity_key("placement"), boundary_digest, opening)
+
+
+def ranking(key: bytes, replicas: Iterable[str]) -> list[str]:
+    """The replicas, from the conversation's home to its last resort."""
+    keyed = hashlib.blake2b(key=key, digest_size=8)
+
+    def score(replica: str) -> bytes:
+        hashed = keyed.copy()
+        hashed.update(replica.encode())
+        return hashed.digest()
+
+    return sorted(replicas, key=score)
+
+
+def has_room(load: int, mean: float, *, hot: bool) -> bool:
+    return load < (HOT_FACTOR * mean + HOT_SLACK if hot else FACTOR * mean + SLACK)
+
+
+def choose(key: bytes, loads: Mapping[str, int], running: Container[str] = ()) -> str:
+    """Where gates that knew every load would serve a request.
+
+    `running` are the replicas on which a request with the same key is in flight.
+    """
+    mean = sum(loads.values()) / len(loads)
+    ranked = ranking(key, loads)
+    return next(one for one in ranked if has_room(loads[one], mean, hot=one in running))
