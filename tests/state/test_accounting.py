@@ -1,5 +1,6 @@
 """Which of an engine's tensors stop its start. Each engine's own tests plant one in its runner."""
 
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ def with_buffer(module):
     [
         (torch.zeros(4), "runner.new,"),
         (torch.zeros(4, dtype=torch.uint8), "runner.new,"),
+        (torch.eye(2).to_sparse(), "runner.new,"),
         ({"a": [(torch.zeros(4),)]}, "runner.new[a][0][0],"),
         (Slotted(torch.zeros(4, dtype=torch.float8_e4m3fn)), "runner.new.last,"),
         (with_buffer(torch.nn.Module()), "runner.new._buffers[last],"),
@@ -57,3 +59,15 @@ def test_a_reviewed_part_does_not_vouch_for_what_it_reaches_through_the_runner()
     runner.sampler = SimpleNamespace(runner=runner)
     with pytest.raises(ConfigError, match=r"runner\.new"):
         account_for({"runner": runner}, [], {"runner.sampler": "reviewed"})
+
+
+def test_what_has_no_memory_of_its_own_passes():
+    dead = weakref.proxy(torch.nn.Module())
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.zeros(4)
+    judge(gone=dead, sampler=dead, shape=torch.zeros(4, device="meta"), traced=fake)
+
+
+def test_integers_do_not_pass_where_every_tensor_is_state():
+    with pytest.raises(ConfigError, match=r"layers\[packed\]"):
+        account_for({"layers": {"packed": torch.arange(4)}}, [POOL], {}, all_state=True)

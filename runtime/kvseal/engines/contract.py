@@ -1,7 +1,8 @@
 """All that an engine's integration must do, and all that it is given to do it with.
 
 An integration translates. It holds a `settings` table of refused flags, its rows of `patches`, a
-launcher that calls `launch.launcher.main`, and the three parts below. It decides nothing itself.
+launcher that calls `launch.launcher.main`, and the parts below. Who owns a block, when it is zeroed
+and whose request goes next are decided here, and the integration carries that out.
 
 **In each scheduler** it describes the cache as a list of `PoolSpec`, and makes a `Supervisor` with
 its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks`, if they are in one pod. Then:
@@ -26,6 +27,9 @@ its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks`, if they are in one p
     a request is pre-empted, or ends         preempt(ticket); finish(ticket, aborted=…)
     it is idle, and ledger.has_work          an empty step, or scrub(carry_out)
     the API process asks                     answer(call)
+
+A cache of its own joins `followers`, to hear of each policy. `staged` counts the blocks that it
+holds outside the pools for a transfer. Once `violated` is set, the engine is out of service.
 
 **On each rank** it gives each `Pool` its tensors, and makes a guard with `acks.sender(rank)`: a
 `TableGuard` if its kernels follow block ids, or a `SlotGuard` if they follow a slot for each token.

@@ -5,11 +5,14 @@ It is what keeps a buffer that a later release adds from holding one tenant's KV
 
 import contextlib
 import fnmatch
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
+from typing import cast
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from kvseal.core.errors import ConfigError
 
@@ -22,13 +25,17 @@ MOST_ITEMS = 1024
 
 
 def account_for(
-    holders: Mapping[str, object], zeroed: Iterable[torch.Tensor], reviewed: Mapping[str, str]
+    holders: Mapping[str, object],
+    zeroed: Iterable[torch.Tensor],
+    reviewed: Mapping[str, str],
+    *,
+    all_state: bool = False,
 ) -> None:
     """Raise ConfigError, naming it, for a tensor of the holders' that could keep state unseen.
 
     Each must share its memory with one that is `zeroed`, be a weight or bookkeeping, or be under
     a name that is `reviewed`. Those are patterns such as `runner.*_config`, each with the reason
-    why it carries nothing from one step to the next.
+    why it carries nothing from one step to the next. With `all_state`, none passes as bookkeeping.
     """
     known = set(map(_memory, zeroed))
     seen = set(map(id, holders.values()))
@@ -39,12 +46,14 @@ def account_for(
             others.append((path, value))
             continue
         # The same objects and memory under another name are reviewed too.
-        inner = list(value.modules()) if isinstance(value, torch.nn.Module) else [value]
+        is_module = issubclass(type(value), torch.nn.Module)
+        inner = list(cast(torch.nn.Module, value).modules()) if is_module else [value]
         found = _tensors([(path, one) for one in inner], set(map(id, holders.values())))
         known.update(_memory(tensor) for _, tensor in found)
         seen.update(map(id, inner))
     for path, tensor in _tensors(others, seen):
-        if _memory(tensor) not in known:
+        is_bookkeeping = tensor.dtype in BOOKKEEPING and not all_state
+        if not is_bookkeeping and _memory(tensor) not in known:
             raise ConfigError(
                 f"the engine is refused: it holds {path}, a tensor of {list(tensor.shape)} that is "
                 "in no pool and that kvseal does not know to be harmless"
@@ -59,6 +68,8 @@ def _tensors(roots: list[tuple[str, object]], seen: set[int]) -> Iterator[tuple[
         if id(value) in seen:
             continue
         seen.add(id(value))
+        if type(value) in weakref.ProxyTypes:
+            continue  # what holds it for good is walked, and a dead one raises at any touch
         if not isinstance(value, torch.Tensor):
             queue += ((*part, depth - 1) for part in (_parts(path, value) if depth else ()))
         elif _could_be_state(value):
@@ -67,7 +78,8 @@ def _tensors(roots: list[tuple[str, object]], seen: set[int]) -> Iterator[tuple[
 
 def _could_be_state(tensor: torch.Tensor) -> bool:
     is_weight = isinstance(tensor, torch.nn.Parameter)
-    return tensor.numel() > 1 and tensor.dtype not in BOOKKEEPING and not is_weight
+    has_memory = not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return tensor.numel() > 1 and has_memory and not is_weight
 
 
 def _parts(path: str, value: object) -> list[tuple[str, object]]:
@@ -90,4 +102,8 @@ def _parts(path: str, value: object) -> list[tuple[str, object]]:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[torch.device, int]:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+    try:
+        return tensor.device, tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        # A sparse tensor, or one that wraps others, shares memory with nothing that is known.
+        return tensor.device, id(tensor)
