@@ -3,6 +3,7 @@
 import os
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,12 +68,13 @@ class Bench:
         layouts = [Layout(pool.layers, BLOCKS) for pool in self.pools]
         return self.pools[0].layers, Mover(guard, layouts, stores, self.clock)
 
-    def planner(self, ranks=1):
+    def planner(self, ranks=(0,), **more):
         hooks = SimpleNamespace(unindex=print)
         self.supervisor = Supervisor(hooks, self.specs, rig.file_acks(), revision="", hit_tokens=1)
         self.supervisor.follow(PolicySnapshot(self.pod.policy(), self.pod.ring(), BUCKET))
-        formats, budget = list(map(self.formats, range(ranks))), Budget(self.supervisor.ledger, 1)
-        return Planner(self.supervisor, self.entries, self.pod, formats, budget, self.clock)
+        formats = [[None] if rank is None else self.formats(rank) for rank in ranks]
+        budget = Budget(self.supervisor.ledger, 1)
+        return Planner(self.supervisor, self.entries, self.pod, formats, budget, self.clock, **more)
 
     def ticket(self, name="request"):
         return self.supervisor.admit(name, Holder(self.salt, self.pod.ring().identity), None)
@@ -211,9 +213,42 @@ def test_a_block_is_loadable_only_when_every_rank_has_saved_it(bench):
     bench.worker(0)[1].save(bench.transfer(1, 2, 3))
     bench.worker(1)[1].save(bench.transfer(1, 2))
     bench.wait_for(5)
-    planning = bench.planner(ranks=2)
+    planning = bench.planner(ranks=(0, 1))
     planning.begin(bench.ticket(), PROMPT)
     assert loadable(planning) == 2 * SIZE
+
+
+def test_ranks_with_one_format_share_an_entry_and_a_rank_with_no_layers_needs_none(bench):
+    bench.worker()[1].save(bench.transfer(1, 2, 3))
+    bench.wait_for(3)
+    planning = bench.planner(ranks=(0, 0, None))
+    bench.entries.count_present = asked = mock.Mock(wraps=bench.entries.count_present)
+    planning.begin(bench.ticket(), PROMPT)
+    assert (loadable(planning), len(asked.call_args.args[0])) == (3 * SIZE, 3)
+
+
+def test_with_a_draft_head_a_block_is_a_hit_only_if_the_tokens_after_it_are_the_same(bench):
+    (_, saver), planning = bench.worker(), bench.planner(lookahead=2)
+    planning.begin(bench.ticket(), PROMPT)
+    assert loadable(planning) == 0
+    saver.save(saves := planning.save("request", [[1, 2, 3, 4]], len(PROMPT)))
+    assert [save.blocks for save in saves] == [[1, 2]]  # only one token follows the third
+    bench.wait_for(2)
+    for name, changed, hit in [("near", 2 * SIZE + 1, SIZE), ("far", 2 * SIZE + 2, 2 * SIZE)]:
+        planning.begin(bench.ticket(name), [*PROMPT[:changed], 999, *PROMPT[changed + 1 :]])
+        assert loadable(planning, name) == hit
+    planning = bench.planner()
+    planning.begin(bench.ticket(), PROMPT)
+    assert loadable(planning) == 0
+
+
+def test_a_state_from_amid_a_step_is_saved_only_if_it_is_a_checkpoint(bench):
+    bench.specs = HYBRID[2:]
+    planning = bench.planner()
+    planning.begin(bench.ticket(), PROMPT)
+    assert loadable(planning) == 0
+    [save] = planning.save("request", [[5, 0, 3, 2]], len(PROMPT), checkpoints={3})
+    assert save.blocks == [3]
 
 
 def test_a_block_is_saved_once_it_is_whole_and_only_once(bench):

@@ -3,11 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvseal.core.encoding import keyed_hash
+from kvseal.core.keyring import Keyring
 from kvseal.core.pod import Pod
 from kvseal.core.prompt import chain
 from kvseal.core.salt import Salt
@@ -40,23 +41,30 @@ class _Prompt:
 
 
 class Planner:
-    """`formats` has, for each rank, one for each pool."""
+    """`formats` has, for each rank, one for each pool, or None where it has none of the layers.
+
+    Ranks with the same format hold the same bytes, and so share an entry. With a draft head, a
+    block's bytes also depend on the `lookahead` tokens that follow it.
+    """
 
     def __init__(
         self,
         supervisor: Supervisor,
         entries: Entries,
         pod: Pod,
-        formats: Sequence[Sequence[BlockFormat]],
+        formats: Sequence[Sequence[BlockFormat | None]],
         budget: Budget,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        lookahead: int = 0,
     ) -> None:
         self._supervisor, self._entries, self._pod = supervisor, entries, pod
         self._stores = [
-            [BlockStore(entries, pod.provenance, form) for form in ranks]
+            [BlockStore(entries, pod.provenance, form) for form in dict.fromkeys(ranks) if form]
             for ranks in zip(*formats, strict=True)
         ]
         self._grain = math.lcm(*(pool.block_size for pool in supervisor.pools))
+        self._lookahead = lookahead
         self._budget = budget
         self._clock = clock
         self._prompts: dict[str, _Prompt] = {}
@@ -106,14 +114,18 @@ class Planner:
         prompt = self._prompts.get(request_id)
         return prompt is not None and computed >= prompt.next_save and not prompt.ticket.owner.bar
 
-    def save(self, request_id: str, tables: Tables, computed: int) -> list[Transfer]:
+    def save(
+        self, request_id: str, tables: Tables, computed: int, checkpoints: Container[int] = ()
+    ) -> list[Transfer]:
         """The prompt's blocks that the store lacks, of those that are whole after this step.
 
         That includes hits in the engine: a chat's next turn holds the last one's answer.
+        `checkpoints` are blocks that will hold the recurrent state at the end of their column,
+        though the step ends elsewhere.
         """
         prompt, saves = self._prompts[request_id], []
         for at, (pool, ranks) in enumerate(zip(prompt.pools, self._stores, strict=True)):
-            wanted = pool.offer(computed, tables[at])
+            wanted = pool.offer(computed, tables[at], checkpoints)
             granted = self._budget.take(len(wanted), sum(store.block_bytes for store in ranks))
             if granted:
                 saves.append(self._transfer(prompt, at, wanted[:granted], tables))
@@ -153,12 +165,10 @@ class Planner:
         self, salt: Salt, token_ids: Sequence[int], adapter: str | None
     ) -> list[StoredBlocks]:
         ring, found = self._pod.ring(), []
-        chains = {}
-        for size in {spec.block_size for spec in self._supervisor.pools}:
-            chains[size] = chain(ring, token_ids, size)
-            if adapter:
-                key = ring.identity_key("adapted-prompt")
-                chains[size] = [keyed_hash(key, adapter, one) for one in chains[size]]
+        chains = {
+            size: _fingerprints(ring, token_ids, size, self._lookahead, adapter)
+            for size in {spec.block_size for spec in self._supervisor.pools}
+        }
         for spec, ranks in zip(self._supervisor.pools, self._stores, strict=True):
             fingerprints = chains[spec.block_size]
             present = self._present(spec.kind, ranks, salt, fingerprints)
@@ -181,3 +191,19 @@ class Planner:
         if self._clock() >= self._resting_until:
             log.warning("got no answer from the store, and skips it for %g s", REST_SECONDS)
             self._resting_until = self._clock() + REST_SECONDS
+
+
+def _fingerprints(
+    ring: Keyring, token_ids: Sequence[int], size: int, lookahead: int, adapter: str | None
+) -> list[bytes]:
+    """One for each block whose bytes the prompt and the adapter determine."""
+    found = chain(ring, token_ids, size)
+    if lookahead:
+        key, ends = ring.identity_key("drafted-prompt"), range(size, len(token_ids) + 1, size)
+        following = [token_ids[end : end + lookahead] for end in ends]
+        pairs = zip(found, following, strict=True)
+        found = [keyed_hash(key, one, *after) for one, after in pairs if len(after) == lookahead]
+    if adapter:
+        key = ring.identity_key("adapted-prompt")
+        found = [keyed_hash(key, adapter, one) for one in found]
+    return found

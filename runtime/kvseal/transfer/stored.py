@@ -1,7 +1,7 @@
 """What the store has of one prompt, in each pool, and what follows from that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from kvseal.state.pools import NULL_BLOCK, PoolKind, PoolSpec
@@ -31,14 +31,16 @@ class StoredBlocks:
         is_over = self.offered == len(self.present)
         return math.inf if is_over else (self.offered + 1) * self.spec.block_size
 
-    def offer(self, computed: int, table: Sequence[int]) -> list[int]:
+    def offer(self, computed: int, table: Sequence[int], checkpoints: Container[int]) -> list[int]:
         """The columns to save, of those that are whole once so many tokens are computed."""
         whole, rest = divmod(computed, self.spec.block_size)
-        columns = range(self.offered, min(whole, len(self.present)))
-        self.offered = max(self.offered, columns.stop)
+        stop = min(whole, len(self.present))
+        columns: Sequence[int] = range(self.offered, stop)
+        self.offered = max(self.offered, stop)
         if self.spec.kind is PoolKind.CHECKPOINT:
-            # A state is its block's only in the step that ends where the block does.
-            columns = range(0) if rest or whole - 1 not in columns else range(whole - 1, whole)
+            # The running state is its block's only in the step that ends where the block does.
+            running = None if rest else whole - 1
+            columns = [at for at in columns if at == running or table[at] in checkpoints]
         return [at for at in columns if not self.present[at] and table[at] != NULL_BLOCK]
 
 
