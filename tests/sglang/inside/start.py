@@ -103,6 +103,13 @@ def test_a_buffer_that_nobody_has_reviewed_stops_the_start_by_name(stock):
             assert f"holds {name}.scales[0]" in refusal(pool.find, runner)
 
 
+def test_the_buffers_that_a_gpus_pool_sets_aside_for_the_store_do_not_stop_the_start(stock):
+    runner = stock.scheduler.tp_worker.model_runner
+    buffers = torch.ones(4), torch.ones(4)
+    with mock.patch.object(runner.token_to_kv_pool, "hicache_write_back_staging", buffers):
+        assert refusal(pool.find, runner) == ""
+
+
 def test_sglang_does_not_start_if_our_code_is_missing_from_the_schedulers_process():
     # The half-made scheduler's sockets would wait for their peers when they are collected.
     zmq.Context.term = lambda _: None

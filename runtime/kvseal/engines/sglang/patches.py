@@ -100,6 +100,7 @@ SCHEDULER = PatchTable(
             "run_batch(self, batch, ...)": "checks the step, and carries out its plan",
             "process_batch_result(self, batch, result)": "confirms the step first",
             "on_idle(self)": "zeroes pages on an idle engine",
+            "is_mixed_chunk": "turns it off in a boundary's turn",
         },
         "sglang.srt.managers.scheduler:SchedulePlanner": {
             "calc_priority(self, ...)": "puts the waiting requests in a fair order",
@@ -148,10 +149,12 @@ SCHEDULER = PatchTable(
         "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache": {
             "pretty_print(self)": "skips it: it prints the lengths of every tenant's prompts",
             "_evict_device_leaf(self, node_id, tracker)": "takes pages out of the tree with it",
+            "ongoing_prefetch": "tells by it which requests wait for the store",
         },
         "sglang.srt.mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore": {
             "_update_evictable_leaf_sets(self, node)": "learns which nodes are locked or unlocked",
             "_split_node(self, key, child, split_len)": "follows pages to their new node",
+            "_node_arena": "tells by it whether a node is still in the tree",
         },
         "sglang.srt.mem_cache.radix_cache:RadixKey": {"cache_salt": "withdraws a node by it"},
         "sglang.srt.mem_cache.pool_host.base": {

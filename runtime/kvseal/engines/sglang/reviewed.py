@@ -21,5 +21,8 @@ REVIEWED = by_reason(
         "the pages' own memory, and the events of their transfers": """
             pool._post_capture_owner* pool.layer_transfer_counter
         """,
+        "the host pool's buffers on the device, which it zeroes after each transfer": """
+            pool.hicache_write_back_staging
+        """,
     }
 )
