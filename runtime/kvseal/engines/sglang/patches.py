@@ -95,6 +95,9 @@ SCHEDULER = PatchTable(
             "_reject_bad_request(self, req, error_msg)": "refuses requests with it",
             "get_new_batch_prefill(self, running_batch)": "begins a turn",
             "get_num_allocatable_reqs(self, running_bs, ...)": FAIR,
+            "can_schedule_lora_req(self, req, running_loras)": FAIR,
+            "max_queued_requests": FAIR,
+            "enable_lora": FAIR,
             "get_prefill_adder_class(self)": IN_TURN,
             "update_running_batch(self, batch)": "decodes one boundary's part of the batch",
             "run_batch(self, batch, ...)": "checks the step, and carries out its plan",
@@ -123,6 +126,7 @@ SCHEDULER = PatchTable(
         "sglang.srt.managers.req:Req": {
             "+kvseal": "notes whose the request is",
             "seqlen": FAIR,
+            "lora_id": FAIR,
             "resumable_by_reprefill": FAIR,
             "cache_salt": APART,
             "_user_cache_salt": APART,
