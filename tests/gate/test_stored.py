@@ -99,6 +99,13 @@ def test_a_continued_conversation_keeps_the_phase_of_its_opening(gate):
     assert len({received.body["cache_salt"] for received in gate.engine.received}) == 1
 
 
+def test_a_templates_variable_is_held_to_the_length_of_the_stored_conversation(gate):
+    long = respond(gate, [{"role": "user", "content": "a"}] * 1024)
+    large = {"chat_template_kwargs": {"eos_token": "a" * 64 * KIB}}
+    assert ask(gate, "two", respond(gate, "one"), large).status == 200
+    assert "may repeat a variable" in ask(gate, "two", long, large).error["message"]
+
+
 def test_its_owner_fetches_a_response_until_it_is_deleted(gate):
     first = respond(gate, "one")
     assert json.loads(fetch(gate, first).body) == first

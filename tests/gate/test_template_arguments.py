@@ -59,10 +59,23 @@ def test_arguments_are_few(engine):
 
 
 def test_no_variable_is_so_long_that_repeating_it_would_fill_the_engines_memory(engine):
-    long_chat = {"messages": HELLO["messages"] * 1024}
-    assert passed(engine, {"eos_token": "a" * 2**15}, long_chat)
-    with pytest.raises(Refusal, match="may repeat it"):
-        passed(engine, {"eos_token": "a" * 2**16}, long_chat)
+    long_chat, half = {"messages": HELLO["messages"] * 1024}, "a" * 2**15
+    assert passed(engine, {"eos_token": half}, long_chat)
+    for arguments, body in [
+        ({"eos_token": half, "bos_token": half}, long_chat),
+        ({"eos_token": half * 2, "xml_tools": ["a"] * 1024}, HELLO),
+        ({"eos_token": half * 2}, {"messages": [{"role": "user", "content": ["a"] * 1024}]}),
+    ]:
+        with pytest.raises(Refusal, match="may repeat a variable"):
+            passed(engine, arguments, body)
+
+
+def test_braces_in_text_and_a_long_list_of_its_own_are_not_held_against_a_variable(engine):
+    code = {"messages": [{"role": "user", "content": "{}" * 50_000}]}
+    assert passed(engine, {"custom_instructions": "a" * 4096}, code)
+    pages = [{"text": "a" * 1000}] * 300
+    assert passed(engine, {"pages": pages})
+    assert passed(engine, {"documents": pages}, {"messages": HELLO["messages"] * 300})
 
 
 def tokenizer_files(engine):

@@ -32,13 +32,14 @@ class Options:
 
 @dataclass
 class Walk:
-    """One pass over a body: where it has got to, and how much it has left out."""
+    """One pass over a body: where it has got to, and what it has counted."""
 
     options: Options
-    data: bytes | bytearray = field(repr=False)
     body: Document = field(repr=False)
+    size: int
     path: list[str | int] = field(default_factory=list)
     dropped: int = 0
+    variable_bytes: int = 0
 
     def names(self) -> list[str]:
         return [step for step in self.path if isinstance(step, str)]
@@ -90,13 +91,23 @@ def drop(names: str) -> Rules:
     return each(Fate.DROP, names)
 
 
-def refuse(reason: str, *, unless: tuple[Any, ...] = ()) -> Check:
-    def check(value: Any, walk: Walk) -> Any:
-        if value not in unless:
-            raise walk.refused(reason)
+@dataclass(frozen=True)
+class _Refuse:
+    reason: str
+    unless: tuple[Any, ...]
+
+    def __call__(self, value: Any, walk: Walk) -> Any:
+        if value not in self.unless:
+            raise walk.refused(self.reason)
         return value
 
-    return check
+
+def refuse(reason: str, *, unless: tuple[Any, ...] = ()) -> Check:
+    return _Refuse(reason, unless)
+
+
+def refused_by(rules: Rules) -> set[str]:
+    return {name for name, rule in rules.items() if isinstance(rule, _Refuse)}
 
 
 def object_of(rules: Rules, *, others: Fate = Fate.UNKNOWN) -> Check:

@@ -34,6 +34,8 @@ class Screened:
     lora_paths: Sequence[str] = ()
     dropped: int = 0
     """How many unknown fields and hosted tools were left out."""
+    variable_bytes: int = 0
+    """The size of the chat template's variables."""
 
     def adapters(self, base: str) -> list[str]:
         """Each name that the engine would look for among its adapters."""
@@ -47,7 +49,7 @@ def screen(route: Route, data: bytes | bytearray, options: Options = NO_OPTIONS)
     """Apply a route's rules to a body. Raises a Refusal if it may not pass."""
     given = loads(data)
     narrowing = joined(*(narrowing_name(given.get(name), name) for name in NARROWING))
-    walk = Walk(options, data, given)
+    walk = Walk(options, given, len(data))
     document = object_of(route.rules or {})(given, walk)
     opening = hashlib.sha256(encode(*route.opening(document))).hexdigest()
     route.check(document)
@@ -57,7 +59,12 @@ def screen(route: Route, data: bytes | bytearray, options: Options = NO_OPTIONS)
     if model and model in options.aliases:
         model = document["model"] = options.aliases[model]
     noted = partial(
-        Screened, narrowing=narrowing, opening=opening, model=model, dropped=walk.dropped
+        Screened,
+        narrowing=narrowing,
+        opening=opening,
+        model=model,
+        dropped=walk.dropped,
+        variable_bytes=walk.variable_bytes,
     )
     if route.path == RESPONSES:
         return _turn(document, noted)

@@ -7,6 +7,7 @@ makes the rest the template's variables.
 from typing import Any
 
 from kvseal.gate import limits
+from kvseal.gate.refusal import invalid
 from kvseal.gate.screening.document import Document, dumps
 from kvseal.gate.screening.rules import Fate, Rules, Walk, each, keep, object_of, refuse
 
@@ -28,18 +29,43 @@ NOT_VARIABLES: Rules = {
     ),
 }
 
+# The same as the request's own fields of these names.
+WRITTEN_ONCE = ("tools", "documents")
+
 _by_name = object_of(NOT_VARIABLES, others=Fate.KEEP)
 
 
 def arguments(value: Any, walk: Walk) -> Document:
+    """Check the arguments. A template may write a variable, such as `eos_token`, for each item."""
     kept: Document = _by_name(value, walk)
     if len(kept) > limits.TEMPLATE_ARGUMENTS:
         raise walk.invalid(f"must have {limits.TEMPLATE_ARGUMENTS} arguments at most")
-    # A template may write a variable, such as `eos_token`, once for each message or tool.
-    longest = limits.BODY_BYTES // walk.data.count(b"{")
-    if any(len(dumps(one)) > longest for one in kept.values()):
-        raise walk.invalid(
-            f"must have no argument over {longest:,} bytes in a body with this many opening "
-            "braces, since the template may repeat it for each message or tool"
-        )
+    variables = [(len(dumps(one)), one) for name, one in kept.items() if name not in WRITTEN_ONCE]
+    walk.variable_bytes = sum(size for size, _ in variables)
+    # No body has more items than bytes, which spares most the count.
+    if walk.variable_bytes * walk.size > limits.BODY_BYTES:
+        items = _items(walk.body)
+        _require_room(sum(size * (items - _items(one)) for size, one in variables))
     return kept
+
+
+def require_room_in(conversation: bytes, variable_bytes: int) -> None:
+    """Check a request's variables against the stored conversation that it continues."""
+    if variable_bytes:
+        _require_room(variable_bytes * conversation.count(b'{"'))
+
+
+def _require_room(repeated_bytes: int) -> None:
+    if repeated_bytes > limits.BODY_BYTES:
+        raise invalid(
+            "chat_template_kwargs",
+            "is too large for this many messages and tools: the template may repeat a variable "
+            f"for each, and that may come to {limits.BODY_BYTES >> 20} MiB at most",
+        )
+
+
+def _items(value: Any) -> int:
+    """How many items all the lists in a value have."""
+    if isinstance(value, list):
+        return len(value) + sum(map(_items, value))
+    return sum(map(_items, value.values())) if isinstance(value, dict) else 0

@@ -16,6 +16,7 @@ from kvseal.gate.refusal import Refusal, unavailable, wrong_method
 from kvseal.gate.relay import in_pieces
 from kvseal.gate.replicas import OWNER, TENANT, NoHolder, Replicas
 from kvseal.gate.salting import Caller, Generation
+from kvseal.gate.screening import templates
 from kvseal.gate.screening.responses import BEFORE_ITEMS, ID_PREFIX
 from kvseal.gate.screening.routes import RESPONSES
 from kvseal.gate.screening.screened import Screened
@@ -43,6 +44,7 @@ class StoredResponses:
         opening = screened.opening
         if screened.previous is not None:
             before = await self._find("GET", screened.previous, caller, reserve)
+            templates.require_room_in(before.conversation, screened.variable_bytes)
             items, opening = _joined(before.conversation, items), before.opening
         id_ = ID_PREFIX + self.replicas.new_id(ring)
         head = b'{"request_id":"%s",%s' % (id_.encode(), BEFORE_ITEMS[1:])
