@@ -119,6 +119,14 @@ def test_a_field_that_would_undo_a_promise_is_refused_whatever_is_listed(engine,
     assert refusal(HELLO | extra, engine, pass_fields=[field]).field == field
 
 
+def test_what_one_route_refuses_passes_on_no_other_though_it_is_listed(caplog):
+    listed = {"engine": "sglang", "pass_fields": ["input_embeds"]}
+    body, newer = HELLO | {"input_embeds": [[0.5]]}, SCHEMA.replace(b"new_knob", b"input_embeds")
+    assert forwarded(screened(body, **listed)) == HELLO
+    assert refusal(body, schema=newer, **listed).field == "input_embeds"
+    assert "would undo a promise: input_embeds" in caplog.text
+
+
 def test_listing_the_salt_does_not_let_a_client_choose_it():
     body = HELLO | {"cache_salt": "mine"}
     assert forwarded(screened(body, pass_fields=["cache_salt"])) == HELLO

@@ -9,7 +9,7 @@ from kvseal.core.encoding import Field
 from kvseal.gate.refusal import Refusal, wrong_method
 from kvseal.gate.screening import opening, responses
 from kvseal.gate.screening.document import Document
-from kvseal.gate.screening.rules import Rules
+from kvseal.gate.screening.rules import Rules, refused_by
 
 MODELS = "/v1/models"
 RESPONSES = "/v1/responses"
@@ -67,6 +67,10 @@ class Routes:
 
     def __init__(self, served: Iterable[Route], refused: Mapping[str, str]) -> None:
         self.served = {route.path: route for route in served}
+        self.refused_fields = {
+            name for route in self.served.values() for name in refused_by(route.rules or {})
+        }
+        """The top-level fields that any route refuses."""
         reasons = *_REFUSED_FOR_ALL.items(), *refused.items()
         self._refused = {path: reason for reason, paths in reasons for path in paths.split()}
         self._patterns = [path for path in self._refused if "*" in path]

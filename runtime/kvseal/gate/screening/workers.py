@@ -42,7 +42,11 @@ class Workers:
         aliases: Mapping[str, str] | None = None,
     ) -> None:
         self._engine, self._routes = engine, ROUTES[engine].served
-        self._owners = Options(media_hosts, pass_fields, dict(aliases or {}))
+        # A newer engine may take such a field on a route that has no rule for it yet.
+        if unsafe := pass_fields & ROUTES[engine].refused_fields:
+            listed = ", ".join(sorted(unsafe))
+            log.warning("gate.passFields cannot let in what would undo a promise: %s", listed)
+        self._owners = Options(media_hosts, pass_fields - unsafe, dict(aliases or {}))
         self._options = dict.fromkeys(self._routes, self._owners)
         self._idle: list[Process] = []
         self._free = asyncio.Semaphore(WORKERS)
