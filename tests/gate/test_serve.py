@@ -147,6 +147,11 @@ def test_a_bad_setting_is_named_before_any_engine_starts(words, capsys, more, ca
     assert not Path("launched.json").exists()
 
 
+def test_the_engines_own_flag_for_browsers_is_said_to_do_nothing(words, caplog):
+    main([*words, "--engine-python", "./absent", "--", "--allowed_origins", '["*"]'])
+    assert "give --allowed-origin" in caplog.text
+
+
 def test_a_model_that_is_neither_a_folder_nor_a_name_is_refused(words, capsys):
     assert main(["serve", "./absent", *words[2:]]) == 1
     assert "there is no folder ./absent" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from kvseal.standalone import engine
 from kvseal.standalone.state import State, make_first_keys, usual_folder
 
 MODEL_FORMS = "a folder, OWNER/REPO[@REVISION] on Hugging Face, or s3://BUCKET/PATH"
+
+log = logging.getLogger(__name__)
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +54,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if reason := BY_PACKAGE[args.engine].refusal(args.engine_args, list(os.environ)):
         raise ConfigError(reason)
+    flags = (option.flag for option in BY_PACKAGE[args.engine].options(args.engine_args))
+    if "--allowed-origins" in flags:
+        log.warning("the engine's --allowed-origins has no effect; give --allowed-origin before --")
     args.engine_python = args.engine_python or engine.find_python(args.engine)
     version = engine.version(args.engine_python, args.engine)
     state = State(args.state.absolute())
