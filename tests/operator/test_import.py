@@ -245,6 +245,19 @@ def test_adapters_are_read_in_each_form(run, command):
     assert {one["name"]: one["uri"] for one in adapters} == {"x/y": "hf://x/y", "z": "hf://c/d"}
 
 
+def test_a_share_of_a_core_is_written_as_a_custom_resource_takes_it(run):
+    imported = run(file=deployment(resources={"requests": {"cpu": 0.5, "amd.com/gpu": 1}}))
+    assert imported.code == 0
+    assert imported.spec["engine"]["resources"] == {"requests": {"cpu": "0.5", "amd.com/gpu": 1}}
+
+
+def test_a_command_leaves_its_machines_gpus_behind_and_is_asked_for_its_files(run):
+    imported = run("CUDA_VISIBLE_DEVICES=4,5 vllm serve a/b -tp 2 --chat-template tools.jinja")
+    assert "env" not in imported.spec["engine"]
+    assert "left out: CUDA_VISIBLE_DEVICES" in imported.said
+    assert "to do: mount the file that --chat-template names" in imported.said
+
+
 def test_what_confines_a_pod_is_kept_and_what_would_free_it_is_named(run):
     own = {"runAsUser": 0, "privileged": True, "capabilities": {"add": ["IPC_LOCK", "SYS_ADMIN"]}}
     found = deployment(securityContext=own, pod={"securityContext": {"fsGroup": 2000}})
@@ -286,6 +299,8 @@ def test_what_must_be_mended_by_hand_fails_and_still_prints_the_resource(run, so
         ("vllm serve a/b --x 'y", "quote that is never closed"),
         ("vllm serve a/b\n  --seed 7", "a line starts with --seed; end the line before it with"),
         ("vllm serve a/b --api-key <your key> --seed 7", "the placeholder <your key>"),
+        ("vllm serve a/b \N{EM DASH}seed 7", "typeset dash"),
+        ("vllm serve a/b --x=\N{LEFT DOUBLE QUOTATION MARK}y", "typeset dash or quote"),
         ("vllm serve a/b & vllm serve c/d", "starts 2 engines"),
     ],
 )

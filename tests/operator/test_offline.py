@@ -1,6 +1,8 @@
 """`validate`, `render` and `crds`."""
 
+import io
 import json
+import sys
 
 import pytest
 import yaml
@@ -46,6 +48,13 @@ def test_a_manifest_reads_the_same_however_it_was_saved(run, saved):
         0,
         "file: SecureInferenceDeployment chat: valid\n",
     )
+
+
+def test_a_name_is_shown_in_any_locale_and_without_control_codes(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("validate", "file", file=manifest("café\x1b"))[0] == 1
+    terminal.flush()
+    assert b" caf\\xe9?: metadata.name: must suit" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(

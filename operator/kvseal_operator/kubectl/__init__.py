@@ -1,6 +1,7 @@
 """The `kubectl kvseal` plugin."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -26,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (status, top, requests, purge, cache, tenants, report, importing, offline):
         module.add_commands(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may hold what the locale cannot write.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.run(args)
     except KvsealError as error:

@@ -10,7 +10,7 @@ from kvseal.core.errors import ConfigError
 from kvseal_operator.api.crds import as_yaml, crds
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
-from kvseal_operator.kubectl.command import Commands, command, show
+from kvseal_operator.kubectl.command import Commands, command, printable, show
 from kvseal_operator.kubectl.files import expand, read_objects
 from kvseal_operator.kubectl.validation import is_ours, judge, load
 from kvseal_operator.manifests.common import Installation
@@ -44,7 +44,7 @@ def _validate(args: argparse.Namespace) -> None:
         lines += [f"{result['where']}: {note}" for note in notes or ["valid"]]
     if not results:
         raise ConfigError("found no SecureInferenceDeployment or CachePurge")
-    show(args, lambda: results, "\n".join(lines))
+    show(args, lambda: results, "\n".join(map(printable, lines)))
     if any(result["problems"] for result in results):
         sys.exit(1)
 

@@ -100,15 +100,21 @@ def convert(stock: Stock, *, name: str | None, replicas: int | None, image: str 
     if workload and stock.container:
         pod.move_workload(draft, workload, stock.container)
         pod.move_volumes(draft, stock, left)
-    elif not re.search("cpu|xeon", image):
-        device = "amd.com/gpu" if "rocm" in image else "nvidia.com/gpu"
-        draft.put("engine.resources.limits", {device: stock.kind.gpus(left.args)})
-        draft.ask(f"check spec.engine.image and resources, which assume {device}; add memory")
+    else:
+        engine.leave_the_machine(draft, left)
+        _ask_for_gpus(draft, image, stock.kind.gpus(left.args))
     draft.put("engine.args", left.args)
     draft.put("engine.env", engine.env_entries(left))
     unknown = re.findall(r"\$\((\w+)", json.dumps([draft.spec["model"], draft.spec["engine"]]))
     draft.problems += [f"${one} has no known value; write one in" for one in dict.fromkeys(unknown)]
     return draft
+
+
+def _ask_for_gpus(draft: Draft, image: str, count: int) -> None:
+    if not re.search("cpu|xeon", image):
+        device = "amd.com/gpu" if "rocm" in image else "nvidia.com/gpu"
+        draft.put("engine.resources.limits", {device: count})
+        draft.ask(f"check spec.engine.image and resources, which assume {device}; add memory")
 
 
 def _name(stock: Stock) -> str:

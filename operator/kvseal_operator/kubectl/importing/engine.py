@@ -22,6 +22,8 @@ ESSENTIAL = ("--config", "--nnodes", "--headless", "--is-embedding", "--diffusio
 DEPENDENTS = {"--speculative-algorithm": "--speculative-", "--spec-model": "--spec-"}
 CACHE_ENV = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 OWN_ENV = re.compile("KVSEAL_.*|PYTHONPATH|HOME|HF_HUB_OFFLINE")
+DEVICE_ENV = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+FILE = re.compile(r"\.{0,2}/[^\s]+|[\w./-]+\.(jinja2?|py)")
 KEEP_DOWNLOADS = "to keep the model's download, set spec.model.cacheClaimName"
 NOT_ROOT = "the engine does not run as root, and has a home of its own"
 
@@ -166,6 +168,15 @@ def leave_out_refused(draft: Draft, stock: Stock, left: Settings) -> None:
     for name, why in list(_unwanted_env(left.env.values())):
         del left.env[name]
         draft.leave_out(name, why)
+
+
+def leave_the_machine(draft: Draft, left: Settings) -> None:
+    """A command line may name the GPUs and the files of the machine that it was typed on."""
+    for entry in left.take_env(DEVICE_ENV):
+        draft.leave_out(entry.name, "a pod sees only its own GPUs, numbered from 0")
+    for option in left.options:
+        if any(map(FILE.fullmatch, option.values)):
+            draft.ask(f"mount the file that {option.flag} names, unless the image holds it")
 
 
 def env_entries(left: Settings) -> list[Object]:

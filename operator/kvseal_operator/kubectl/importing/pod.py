@@ -39,7 +39,8 @@ def move_workload(draft: Draft, workload: Workload, engine: Container) -> None:
     fields = dict(pod.others)
     if account := fields.pop("serviceAccount", None):
         fields.setdefault("serviceAccountName", account)
-    for section, given in (("podTemplate.spec", fields), ("engine", engine.others)):
+    own = engine.others | {"resources": _as_quantities(engine.others.get("resources"))}
+    for section, given in (("podTemplate.spec", fields), ("engine", own)):
         for name, value in _sift(draft, section, given).items():
             draft.put(f"{section}.{name}", value)
     _move_security(draft, pod, engine)
@@ -68,6 +69,13 @@ def move_volumes(draft: Draft, stock: Stock, left: Settings) -> None:
     draft.put(
         "podTemplate.spec.volumes", [v.chosen() for v in volumes.values() if v.name in mounted]
     )
+
+
+def _as_quantities(value: object) -> object:
+    """A pod may say `cpu: 0.5`, where a custom resource must say `cpu: "0.5"`."""
+    if isinstance(value, dict):
+        return {key: _as_quantities(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) else value
 
 
 def _why_unmounted(draft: Draft, mount: Mount, volume: Volume, *, is_read: bool) -> str | None:

@@ -16,6 +16,10 @@ _TOKEN = re.compile(
     | \d?[<>]+&?[ \t]*(?:{_PART})* | (?P<word>(?:{_PART})+) | (?P<bad>.)""",
     re.DOTALL | re.VERBOSE,
 )
+_TYPESET = re.compile(
+    r"[\N{EN DASH}\N{EM DASH}]|([\w.-]+=)?[\N{LEFT SINGLE QUOTATION MARK}"
+    r"\N{LEFT DOUBLE QUOTATION MARK}]"
+)
 _VARIABLE = r"\$(?P<name>[A-Za-z_]\w*)|\$\{(?P<braced>\w+)(?::?-(?P<default>[^}]*))?\}"
 
 
@@ -29,6 +33,8 @@ def commands(script: str, env: Mapping[str, str]) -> Iterator[list[str]]:
         if token["placeholder"]:
             raise ConfigError(f"the command holds the placeholder {token[0]}; fill it in")
         if word := token["word"]:
+            if _TYPESET.match(word):
+                raise ConfigError("the command has a typeset dash or quote; type a plain one")
             # The value in an assignment is never split.
             words += shlex.split(_expand(word, variables, split=not ASSIGNMENT.match(word)))
         elif token["end"] and words:
