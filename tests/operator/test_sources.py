@@ -10,6 +10,7 @@ from devcluster.cluster import registry_of
 from devcluster.node.images import push
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import cache_folder
+from kvseal_operator.manifests.disk import DISK
 from kvseal_operator.plan.digest import digest_of
 from tests.operator.space import ENGINE, STAND_IN, write_model
 from tests.operator.world import World
@@ -93,8 +94,15 @@ def test_a_branch_stays_at_the_commit_that_was_measured_until_a_restart(simulate
     assert {space.ask()["model"] for _ in range(2)} == {"second"}
 
 
-@pytest.mark.parametrize(("cache", "request_"), [(None, "6Mi"), ("models", None)])
-def test_a_pod_asks_its_node_for_the_room_that_its_downloads_take(simulated, cache, request_):
+def room(space):
+    """What a pod's init containers request of its node's disk, and their limit."""
+    space.ready()
+    (pod,) = (pod for pod in space.pods() if "deletionTimestamp" not in pod["metadata"])
+    asked = [one["resources"] for one in pod["spec"]["initContainers"]]
+    return [size for one in asked for part in one.values() if (size := part.get(DISK))]
+
+
+def test_a_pod_asks_its_node_for_the_room_that_its_downloads_take(simulated):
     write_model(simulated.models / "large", "x" * (3 << 20))
     write_model(simulated.models / "tuned", "x" * (2 << 20))
     adapters = [
@@ -102,10 +110,24 @@ def test_a_pod_asks_its_node_for_the_room_that_its_downloads_take(simulated, cac
         for name, source in (("fetched", "s3://bucket"), ("mounted", "pvc://models"))
     ]
     simulated.deploy(
-        model={"uri": "s3://bucket/large", "adapters": adapters, "cacheClaimName": cache}
+        model={"uri": "s3://bucket/large", "adapters": adapters, "cacheClaimName": "models"}
     )
-    (pod,) = simulated.pods()
-    assert fetcher(pod)["resources"]["requests"].get("ephemeral-storage") == request_
+    assert room(simulated) == []
+    simulated.edit(model={"cacheClaimName": None})
+    assert room(simulated) == ["6Mi"]
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        ({"requests": {DISK: "1.5Gi"}}, ["1537Mi"]),
+        ({"limits": {DISK: 2**30}}, ["1025Mi", "1025Mi"]),
+        ({"requests": {DISK: "1G"}, "limits": {DISK: "2Gi"}}, ["954Mi", "2049Mi"]),
+    ],
+)
+def test_a_download_takes_none_of_the_engines_own_disk(simulated, resources, expected):
+    simulated.apply(model={"uri": "s3://bucket/red"}, engine={"resources": resources})
+    assert room(simulated) == expected
 
 
 def test_pods_look_in_a_cache_claim_for_the_files_that_were_measured(simulated):

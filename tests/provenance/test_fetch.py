@@ -110,7 +110,8 @@ def test_a_buckets_file_is_downloaded_again_only_if_it_has_changed(served, measu
 
 
 def test_a_damaged_copy_in_the_cache_is_replaced(served, measure, tmp_path):
-    measure("s3://bucket/llm", "--cache=model")
+    size = measure("s3://bucket/llm", "--cache=model")["size"]
+    assert size == sum(file.stat().st_size for file in tmp_path.glob("out/*/[!.]*"))
     (kept,) = (tmp_path / "out").iterdir()
     (kept / "model.safetensors").write_text("damaged")
     measure("s3://bucket/llm", "--cache=model")

@@ -1,5 +1,6 @@
 """`spec.engine`: the engine's image and settings, less those that would undo a promise."""
 
+import string
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt
@@ -25,6 +26,17 @@ _ENV_RULES = [
 Arg = Annotated[str, Field(max_length=4096), AfterValidator(FLAGS.check)]
 EnvName = Annotated[str, Field(max_length=128), *_ENV_RULES]
 Quantities = dict[str, Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(pattern=QUANTITY)]]
+_UNITS = {
+    "m": 0.001,
+    **{unit: 1000**power for power, unit in enumerate(("", *"kMGTPE"))},
+    **{f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)},
+}
+
+
+def amount(quantity: int | str) -> float:
+    """The number that one of `Quantities` stands for."""
+    number = str(quantity).rstrip(string.ascii_letters)
+    return float(number) * _UNITS[str(quantity).removeprefix(number)]
 
 
 class KeyRef(Model):

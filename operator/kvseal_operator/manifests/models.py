@@ -1,6 +1,5 @@
 """How a model and its adapters get into a pod: from a claim, through a cache, or by download."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,8 +27,6 @@ class Part:
     source: Source
     spec: ModelSpec
     hashes: tuple[str, str | None] | None = None
-    disk_bytes: int = 0
-    """What the pod's downloads, this one and the others, take of its node's disk."""
 
     @property
     def claim(self) -> str | None:
@@ -70,12 +67,7 @@ class Part:
                 "--want",
                 self.folder,
             ]
-        fetcher = self._container(f"fetch-{self.name}", installation, command)
-        if self.disk_bytes:
-            # An emptyDir cannot ask for room. A pod asks for the most that an init container does.
-            request = f"{math.ceil(self.disk_bytes / 2**20)}Mi"
-            fetcher["resources"]["requests"]["ephemeral-storage"] = request
-        return fetcher
+        return self._container(f"fetch-{self.name}", installation, command)
 
     def config_fetcher(self, installation: Installation) -> Object:
         """It leaves the weights out, unless they go to a cache from which pods will take them."""
@@ -107,14 +99,12 @@ class Part:
 def measured_parts(spec: ModelSpec, measured: Measurement) -> list[Part]:
     found: dict[str, Measurement | MeasuredAdapter] = {MODEL: measured}
     found |= {adapter_part(index): one for index, one in enumerate(measured.adapters)}
-    disk = 0 if spec.cache_claim_name else sum(one.size_bytes or 0 for one in found.values())
     return [
         Part(
             name,
             Source.parse(one.uri).at(one.commit),
             spec,
             (one.weights_sha256, measured.tokenizer_sha256 if name == MODEL else None),
-            disk,
         )
         for name, one in found.items()
     ]

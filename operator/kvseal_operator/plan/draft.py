@@ -7,6 +7,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.status import NO_REGION, Measurement, Revision, Snapshot
 from kvseal_operator.manifests.config_maps import mount_copies
+from kvseal_operator.manifests.disk import ask_for_room
 from kvseal_operator.manifests.pod import pod_template
 from kvseal_operator.plan.config_maps import config_maps_digest
 from kvseal_operator.plan.plan import Plan
@@ -36,6 +37,7 @@ def is_same(draft: Revision, known: Revision) -> bool:
 def draft_template(plan: Plan, revision: Revision, token: str | None = None) -> Object:
     template = pod_template(plan.sid, revision, plan.installation, token)
     mount_copies(plan.sid, template["spec"], plan.observed.named)
+    ask_for_room(template["spec"], plan.sid.spec.model, revision)
     return template
 
 

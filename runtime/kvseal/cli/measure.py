@@ -9,7 +9,7 @@ from kvseal.provenance import files
 from kvseal.provenance.cache import fetch_into_cache, require_in_cache
 from kvseal.provenance.fetch import fetch
 from kvseal.provenance.fingerprint import fingerprint
-from kvseal.provenance.source import Source
+from kvseal.provenance.source import Source, cache_folder
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(args: argparse.Namespace) -> dict[str, object]:
-    source = Source.parse(args.uri)
+    source, folder, adapter = Source.parse(args.uri), args.folder, args.cache == "adapter"
     if args.cache:
-        measured, commit = fetch_into_cache(source, args.folder, adapter=args.cache == "adapter")
+        measured, commit = fetch_into_cache(source, folder, adapter=adapter)
+        folder /= cache_folder(measured.weights, None if adapter else measured.tokenizer)
     else:
-        commit = fetch(source, args.folder)
-        measured = fingerprint(args.folder)
-    # A pod needs room on its node only for what no claim holds.
-    size = {} if args.cache or source.claim else {"size": sum(files.sizes(args.folder).values())}
+        commit = fetch(source, folder)
+        measured = fingerprint(folder)
+    # What a pod would have to download. A spec can give up its cache, and not be measured again.
+    size = {} if source.claim else {"size": sum(files.sizes(folder).values())}
     return {"weights": measured.weights, "tokenizer": measured.tokenizer, "commit": commit, **size}

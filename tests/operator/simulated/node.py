@@ -194,7 +194,7 @@ class Node:
                     folder = self._folder(uri)
                     commit = {"commit": folder.name} if uri.startswith("hf://") else {}
                     size = sum(file.stat().st_size for file in folder.glob("*"))
-                    kept = uri.startswith("pvc://") or "--cache" in " ".join(container["command"])
+                    kept = uri.startswith("pvc://")
                     return asdict(fingerprint(folder)) | commit | ({} if kept else {"size": size})
                 case ["kvseal", "store", "purge", *_]:
                     return {"deleted": self._purge(container)}
