@@ -52,6 +52,9 @@ class Exchange(BaseHTTPRequestHandler):
             self.reply(200 if self.server.status else 404, json.dumps(self.server.status).encode())
         elif self.path.startswith("/kvseal/usage?"):
             self.server.usage_questions += 1
+            if self.server.drops_usage_questions:
+                self.close_connection = True
+                return
             ids = parse_qs(urlsplit(self.path).query)["id"]
             known = dict.fromkeys(ids, self.server.usage) if self.server.usage else {}
             self.reply(200, json.dumps(known).encode())
@@ -109,6 +112,7 @@ class StandIn(socketserver.ThreadingUnixStreamServer):
         self.healthy = True
         self.status = None
         self.usage_questions = 0
+        self.drops_usage_questions = False
         self.usage = None
         """What it says that each request used."""
         self.received = []

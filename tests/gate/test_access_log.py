@@ -54,6 +54,14 @@ def test_tokens_that_the_engine_cannot_tell_are_null_and_not_zero(gate):
     assert line_of(gate, gate.ask())["promptTokens"] is None
 
 
+def test_a_question_that_fails_loses_no_count_while_the_engine_lives(gate):
+    gate.engine.usage, gate.engine.drops_usage_questions = USED, True
+    reply = gate.ask()
+    eventually(lambda: gate.engine.usage_questions > 4)
+    gate.engine.drops_usage_questions = False
+    assert line_of(gate, reply)["promptTokens"] == 100
+
+
 def test_an_aborted_requests_line_waits_until_the_engine_has_stopped_working_on_it(gate):
     gate.engine.answer = lambda exchange: exchange.wait_for_hangup()
     gate.engine.usage = USED | {"final": False}

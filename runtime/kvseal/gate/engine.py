@@ -103,12 +103,17 @@ class Engine:
             return None
         return status if isinstance(status, dict) else None
 
-    async def usage(self, ids: Sequence[str]) -> dict[str, Reading]:
-        """The readings of those requests that the engine knows."""
+    async def usage(self, ids: Sequence[str]) -> dict[str, Reading] | None:
+        """The readings of those requests that the engine knows. None if it may yet answer."""
         path = "/kvseal/usage?id=" + "&id=".join(ids)
         try:
-            readings = json.loads(await self._get(path, USAGE_TIMEOUT) or "{}")
+            async with self._session.get(
+                path, timeout=USAGE_TIMEOUT, allow_redirects=False
+            ) as reply:
+                readings = json.loads(await reply.read())
             return {id_: Reading(**reading) for id_, reading in readings.items()}
+        except (aiohttp.ClientError, TimeoutError):
+            return None if self._healthy else {}
         except (ValueError, TypeError, AttributeError):
             return {}
 

@@ -14,7 +14,7 @@ from kvseal.gate.usage.totals import Totals
 # The engine is asked about many requests at once, this long after the first of them has ended.
 PAUSE_SECONDS = 0.2
 IDS_A_QUESTION = 256
-# How long an aborted request may run on. After that its counts so far are recorded.
+# How long an aborted request may run on, or the engine not answer. Then what is known is recorded.
 PATIENCE_SECONDS = 30
 LAST_CHANCE_SECONDS = 2
 
@@ -70,21 +70,23 @@ class UsageLog:
             ids = waiting[start : start + IDS_A_QUESTION]
             readings = await self._engine.usage(ids)
             for id_ in ids:
-                self._take(id_, readings.get(id_))
+                self._take(id_, readings)
                 await asyncio.sleep(0)  # many lines at once would hold up every stream
         if not self._waiting:
             self._has_waiting.clear()
 
-    def _take(self, id_: str, reading: Reading | None) -> None:
+    def _take(self, id_: str, readings: dict[str, Reading] | None) -> None:
         """With no reading, as after the engine's death, the counts stay unknown."""
         access, due = self._waiting[id_]
-        if reading:
+        is_last = readings is not None
+        if readings and (reading := readings.get(id_)):
+            is_last = reading.final
             access.prompt_tokens = reading.prompt_tokens
             access.cached_tokens = reading.cached_tokens
             access.completion_tokens = reading.completion_tokens
             if reading.first_token_at:
                 access.first_token_seconds = max(reading.first_token_at - access.began_at, 0)
-        if not reading or reading.final or time.monotonic() > due:
+        if is_last or time.monotonic() > due:
             del self._waiting[id_]
             self._record(access)
 
