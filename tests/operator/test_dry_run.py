@@ -110,11 +110,28 @@ def test_the_job_has_the_pods_flags_and_files_but_no_gpu_weights_or_keys(simulat
     (engine,), real = pod["containers"], serving["containers"][0]
     assert (engine["image"], engine["command"][5:]) == (real["image"], real["command"][3:])
     assert next(one for one in serving["volumes"] if one["name"] == "t") in pod["volumes"]
-    assert engine["resources"]["limits"] == {"memory": "64Gi"}
+    assert engine["resources"]["limits"] == {"memory": "8Gi"}
     gpus = [one["value"] for one in engine["env"] if one["name"] == "NVIDIA_VISIBLE_DEVICES"]
     assert gpus == ["void"]
     assert pod["initContainers"][1]["command"][-1] == "--no-weights"
     assert not [volume for volume in pod["volumes"] if "secret" in volume]
+
+
+def test_the_job_needs_nothing_that_only_a_pod_with_gpus_or_huge_pages_is_given(simulated):
+    huge = {"name": "huge", "emptyDir": {"medium": "HugePages-2Mi"}}
+    theirs = {"key": "team", "operator": "Exists"}
+    simulated.apply(
+        podTemplate={"spec": {"volumes": [huge], "tolerations": [theirs]}},
+        engine={
+            "volumeMounts": [{"name": "huge", "mountPath": "/huge"}],
+            "resources": {"limits": {"nvidia.com/gpu": 1, "hugepages-2Mi": "1Gi", "memory": "4G"}},
+        },
+    )
+    pod = dry_run_pod(simulated)
+    assert {"name": "huge", "emptyDir": {}} in pod["volumes"]
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "4G"}
+    gpus = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+    assert pod["tolerations"] == [theirs, gpus]
 
 
 def test_on_a_real_api_server_it_runs_at_the_restricted_level_and_saves_the_pod(space):

@@ -7,6 +7,7 @@ import yaml
 
 from devcluster.setup.cache import CHECKOUT
 from kvseal_operator.cluster.api import path
+from kvseal_operator.manifests.placement import PREFERRED, REQUIRED
 from tests.operator.space import ENGINE, RESTRICTED, SID, Space, until
 
 
@@ -32,6 +33,18 @@ def test_no_service_can_take_a_jobs_pod_for_a_server(simulated):
     (job,) = simulated.until(lambda: simulated.list("Job"))
     assert "kvseal.io/name" not in job["spec"]["template"]["metadata"]["labels"]
     assert job["spec"]["template"]["spec"]["readinessGates"]
+
+
+@pytest.mark.parametrize("limits", [{"nvidia.com/gpu": 1}, {"cpu": 8}])
+def test_a_job_pulls_the_engines_image_where_pods_run_or_will(simulated, limits):
+    simulated.apply(engine={"resources": {"limits": limits}}, zone="a")
+    (job,) = simulated.until(lambda: simulated.list("Job"))
+    affinity = job["spec"]["template"]["spec"]["affinity"]
+    (beside,) = affinity["podAffinity"][PREFERRED]
+    assert beside["podAffinityTerm"]["labelSelector"] == {"matchLabels": {"kvseal.io/name": "chat"}}
+    nodes = affinity["nodeAffinity"]
+    assert ("nvidia.com/gpu.present" in str(nodes.get(PREFERRED))) == ("cpu" not in limits)
+    assert REQUIRED in nodes
 
 
 @pytest.mark.wide

@@ -275,6 +275,14 @@ def test_the_report_of_a_tenant_that_has_left_opens_with_the_verdict(site, leave
     assert erasure(site, tenant="zephyr") is report(site, "--no-scan")["erasure"] is None
 
 
+def test_a_tenant_that_left_nothing_cached_gets_the_verdict_too(simulated):
+    simulated.deploy(cache={"store": None})
+    remove_key(simulated)
+    assert simulated.ended_purge(tenant="acme")["outcome"] == "NothingMatched"
+    made = report(simulated, "--tenant=acme")
+    assert (made["erasure"]["gone"], "store" in gaps(made)) == (True, False)
+
+
 def test_a_misspelt_name_that_was_blocked_and_purged_gets_no_verdict(site):
     block(site, "Acme")
     assert site.ended_purge(tenant="Acme")["outcome"] == "NothingMatched"

@@ -1,16 +1,18 @@
 """The Job in which an engine judges a pod's settings. It is cut from that pod's own template."""
 
-from kvseal_operator.api import names
+from kvseal_operator.api.engine import amount
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.api.status import Revision
 from kvseal_operator.manifests import containers, models, volumes
 from kvseal_operator.manifests.common import Installation
-from kvseal_operator.manifests.jobs import REPORT, job
+from kvseal_operator.manifests.jobs import REPORT, engine_job
 
 ENGINE = "engine"
 # The makers' images ask for every GPU of their node, and those are busy serving.
 NO_GPU = {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
+# Ample to import an engine in. A quota may have no room for a second of the engine's own limit.
+MOST_MEMORY = "8Gi"
 # Every Job has these.
 COMMON_VOLUMES = ("kvseal-home", "kvseal-policy")
 
@@ -31,11 +33,9 @@ def dry_run_job(
     pod = {
         "initContainers": [inject, *fetchers],
         "containers": [engine],
-        "volumes": volumes.mounted_by(mounts, serving["volumes"]),
+        "volumes": [_plain(volume) for volume in volumes.mounted_by(mounts, serving["volumes"])],
     }
-    wanted = job(sid, suffix, pod, installation)
-    wanted["spec"]["template"]["spec"]["affinity"]["podAffinity"] = _beside_serving_pods(sid)
-    return wanted
+    return engine_job(sid, suffix, pod, installation)
 
 
 def _engine(serving: Object, launcher: str) -> Object:
@@ -53,16 +53,11 @@ def _engine(serving: Object, launcher: str) -> Object:
     engine["command"] += command[at + 1 :]
     # Or it would get a LimitRange's default, which may be too little to import an engine in.
     if memory := serving["resources"].get("limits", {}).get("memory"):
-        engine["resources"]["limits"] = {"memory": memory}
+        engine["resources"]["limits"] = {"memory": min(memory, MOST_MEMORY, key=amount)}
     return engine
 
 
-def _beside_serving_pods(sid: SecureInferenceDeployment) -> Object:
-    """Their nodes have the image, and a ReadWriteOnce claim can be mounted on no other."""
-    pods = {"matchLabels": {names.NAME: sid.metadata.name}}
-    term = {"labelSelector": pods, "topologyKey": "kubernetes.io/hostname"}
-    return {
-        "preferredDuringSchedulingIgnoredDuringExecution": [
-            {"weight": 100, "podAffinityTerm": term}
-        ]
-    }
+def _plain(volume: Object) -> Object:
+    """A kubelet mounts huge pages only for a pod that asks for some."""
+    medium = str(volume.get("emptyDir", {}).get("medium"))
+    return volume | {"emptyDir": {}} if medium.startswith("HugePages") else volume

@@ -22,7 +22,7 @@ def _probe(image: str) -> Object:
 def image_job(sid: SecureInferenceDeployment, image: str, installation: Installation) -> Object:
     inputs = [image, sid.spec.pod_template.chosen(), sid.metadata.annotations.get(names.RESTART)]
     pod = {"containers": [_probe(image)]}
-    return job(sid, f"image-{names.digest(inputs)[:8]}", pod, installation)
+    return engine_job(sid, f"image-{names.digest(inputs)[:8]}", pod, installation)
 
 
 def measure_job(
@@ -45,7 +45,7 @@ def measure_job(
         spec.zone,
     ]
     inputs += [known and known.id, sid.metadata.annotations.get(names.RESTART)]
-    return job(sid, f"measure-{names.digest(inputs)[:8]}", pod, installation)
+    return engine_job(sid, f"measure-{names.digest(inputs)[:8]}", pod, installation)
 
 
 def purge_job(
@@ -101,6 +101,15 @@ def _at_store(
         "containers": [container(name, image, command, env=env, volumeMounts=mounts)],
         "volumes": files.volumes if files else [],
     }
+
+
+def engine_job(
+    sid: SecureInferenceDeployment, suffix: str, pod: Object, installation: Installation
+) -> Object:
+    """A Job that pulls the engine's image, which is many gigabytes."""
+    wanted = job(sid, suffix, pod, installation)
+    placement.prefer_serving_nodes(sid, wanted["spec"]["template"]["spec"]["affinity"])
+    return wanted
 
 
 def job(

@@ -11,6 +11,13 @@ from kvseal_operator.manifests.containers import volume
 
 USER = 65532
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+# What the vendors' operators and the clouds put on a node that has a GPU.
+GPU_LABELS = (
+    *("nvidia.com/gpu.present", "feature.node.kubernetes.io/amd-gpu"),
+    *("cloud.google.com/gke-accelerator", "kubernetes.azure.com/accelerator"),
+    *("k8s.amazonaws.com/accelerator", "karpenter.k8s.aws/instance-gpu-count"),
+)
 SERVING_ONLY = ("topologySpreadConstraints", "volumes", "resourceClaims")
 
 
@@ -29,6 +36,8 @@ def template(
         # These spread serving pods out, and could leave no node for a Job.
         affinity = {key: affinity[key] for key in affinity.keys() & {"nodeAffinity"}}
         overlay = {key: value for key, value in overlay.items() if key not in SERVING_ONLY}
+        if tolerations := _device_tolerations(sid):
+            overlay["tolerations"] = [*overlay.get("tolerations", ()), *tolerations]
     policy = {"name": mounted.policy_name(sid.metadata.name), "optional": not serving_labels}
     pulls = [pull["name"] for pull in overlay.get("imagePullSecrets", ())]
     spec = overlay | ours
@@ -51,6 +60,34 @@ def template(
     labels = (tags.labels or {}) | common.labels(sid) | (serving_labels or {})
     annotations = (tags.annotations or {}) | {names.RUNTIME: installation.runtime_image}
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}
+
+
+def prefer_serving_nodes(sid: SecureInferenceDeployment, affinity: Object) -> None:
+    """Add to a Job's affinity: a node that has a serving pod, or else one that may get one.
+
+    Such a node needs the engine's image anyway, and no other can mount a ReadWriteOnce claim.
+    """
+    pods = {"matchLabels": {names.NAME: sid.metadata.name}}
+    term = {"labelSelector": pods, "topologyKey": "kubernetes.io/hostname"}
+    affinity["podAffinity"] = {PREFERRED: [{"weight": 100, "podAffinityTerm": term}]}
+    if _devices(sid) or sid.spec.pod_template.spec.resource_claims:
+        nodes = affinity.get("nodeAffinity", {})
+        with_gpus = [
+            {"weight": 1, "preference": {"matchExpressions": [{"key": key, "operator": "Exists"}]}}
+            for key in GPU_LABELS
+        ]
+        # The user's own preferences say where pods will go better than ours do.
+        affinity["nodeAffinity"] = {PREFERRED: with_gpus} | nodes
+
+
+def _devices(sid: SecureInferenceDeployment) -> list[str]:
+    resources = sid.spec.engine.resources
+    return [name for name in (resources and resources.limits) or () if "/" in name]
+
+
+def _device_tolerations(sid: SecureInferenceDeployment) -> list[Object]:
+    """Some clusters taint their GPU nodes, and give these only to the pods that ask for a GPU."""
+    return [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in _devices(sid)]
 
 
 def _security(theirs: Object, spec: Object, installation: Installation) -> Object:
