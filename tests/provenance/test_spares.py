@@ -8,7 +8,7 @@ import pytest
 from kvseal.cli import main
 from kvseal.core.errors import FingerprintError
 from kvseal.provenance import spares
-from kvseal.provenance.fetch import fetch
+from kvseal.provenance.fetch import NO_TENSORS, fetch
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import Source
 from tests.provenance.test_fingerprint import INDEX, SHARDS, coreutils, index_of, write
@@ -84,6 +84,20 @@ def test_no_weights_brings_all_the_rest(start_hub, tmp_path):
     hub = start_hub(REPOSITORY)
     assert main(["fetch", str(SOURCE), str(tmp_path / "out"), "--no-weights"]) == 0
     assert sorted(hub.downloads) == sorted(name for name in NEEDED if name.endswith(".json"))
+
+
+def test_no_weights_leaves_their_names_and_a_whole_download_fills_them_in(
+    start_hub, whole, tmp_path
+):
+    start_hub(REPOSITORY)
+    fetch(SOURCE, out := tmp_path / "out", weights=False)
+    named = {name for name in NEEDED if name.endswith(".safetensors") and "/" not in name}
+    assert {one.name: one.read_bytes() for one in out.glob("*.safetensors")} == dict.fromkeys(
+        named, NO_TENSORS
+    )
+    fetch(SOURCE, out)
+    fetch(SOURCE, out, weights=False)
+    assert fingerprint(out) == fingerprint(whole)
 
 
 def test_a_file_that_is_there_is_hashed_whatever_the_list_says(lean, whole):

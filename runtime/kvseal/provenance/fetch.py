@@ -14,6 +14,8 @@ from kvseal.provenance.origins import Bucket, FetchError, Hub, Origin
 from kvseal.provenance.source import Source
 
 PARALLEL_FILES = 8
+# A safetensors file: the header's length, and the header.
+NO_TENSORS = (2).to_bytes(8, "little") + b"{}"
 # OpenSSL's codes for a chain that ends at no trusted authority.
 UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)
 
@@ -36,7 +38,7 @@ def fetch(source: Source, folder: Path, *, weights: bool = True) -> str | None:
             if weights:
                 _get_model(origin, download, versions)
             else:
-                _get(origin, download, {n: v for n, v in versions.items() if not is_weights(n)})
+                _get_outline(origin, download, versions, folder)
     except FetchError:
         raise
     except Exception as error:
@@ -57,6 +59,20 @@ def _get_model(origin: Origin, download: Download, versions: Mapping[str, str]) 
     _get(origin, download, wanted)
     if lines := sha256sum(left_out, left_out):
         download.add(spares.LIST, "", lambda folder: (folder / spares.LIST).write_bytes(lines))
+
+
+def _get_outline(
+    origin: Origin, download: Download, versions: Mapping[str, str], folder: Path
+) -> None:
+    """Get all but the weights. Engines tell a model's format by their names, so those stay."""
+    _get(origin, download, {name: its for name, its in versions.items() if not is_weights(name)})
+    for name in versions:
+        if name.endswith(".safetensors") and "/" not in name and not (folder / name).exists():
+            download.add(name, "", functools.partial(_write_no_tensors, name))
+
+
+def _write_no_tensors(name: str, folder: Path) -> None:
+    (folder / name).write_bytes(NO_TENSORS)
 
 
 def _get(origin: Origin, download: Download, versions: Mapping[str, str]) -> None:
