@@ -26,7 +26,7 @@ _ENV_RULES = [
 Arg = Annotated[str, Field(max_length=4096), AfterValidator(FLAGS.check)]
 EnvName = Annotated[str, Field(max_length=128), *_ENV_RULES]
 Quantities = dict[str, Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(pattern=QUANTITY)]]
-_UNITS = {
+_UNITS: dict[str, float] = {
     "m": 0.001,
     **{unit: 1000**power for power, unit in enumerate(("", *"kMGTPE"))},
     **{f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)},
