@@ -63,6 +63,16 @@ def shared_arguments(parser: argparse.ArgumentParser, *, identity_required: bool
     add("--port", type=port, default=8000, help="for clients (default: 8000)")
     add("--admin-port", type=port, help="for probes and metrics (default: the next port)")
     add("--replica-port", type=port, help="for other replicas (default: after the admin port)")
+    add(
+        "--siblings",
+        type=host_and_port,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="HOST",
+        help="a name or address of the replicas, as HOST or HOST:REPLICA_PORT; each conversation "
+        "is then served where its cache is (default: serve every request here)",
+    )
     add("--tls", type=Path, metavar="DIR", help="serve clients with DIR/tls.crt and DIR/tls.key")
     add(
         "--media-host",
@@ -190,6 +200,11 @@ def run(args: argparse.Namespace) -> None:
 
 def settings_of(args: argparse.Namespace, engine_socket: Path, *, admin_host: str) -> Settings:
     admin_port = args.admin_port or args.port % 65535 + 1
+    replica_port, pod_ip = args.replica_port or admin_port % 65535 + 1, _pod_ip()
+    if args.siblings and not pod_ip:
+        raise ConfigError(
+            "--siblings needs KVSEAL_POD_IP, the address at which they reach this one"
+        )
     return Settings(
         engine=args.engine,
         engine_socket=engine_socket,
@@ -198,8 +213,9 @@ def settings_of(args: argparse.Namespace, engine_socket: Path, *, admin_host: st
         admin_host=admin_host,
         admin_port=admin_port,
         admin_token=_admin_token(),
-        replica_port=args.replica_port or admin_port % 65535 + 1,
-        pod_ip=_pod_ip(),
+        replica_port=replica_port,
+        pod_ip=pod_ip,
+        siblings=tuple((host, own or replica_port) for host, own in args.siblings),
         tls=args.tls,
         media_hosts=frozenset(args.media_host),
         pass_fields=frozenset(args.pass_field),
@@ -290,6 +306,17 @@ def host_name(value: str) -> str:
     if not re.fullmatch(r"[a-z0-9.-]+(:[0-9]+)?", value.lower()):
         raise argparse.ArgumentTypeError("must be a host such as cdn.example.com, or HOST:PORT")
     return value.lower()
+
+
+def host_and_port(value: str) -> tuple[str, int | None]:
+    found = re.fullmatch(
+        r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9a-f:.]+\])(?::(\d+))?", value.lower(), re.ASCII
+    )
+    if not found:
+        raise argparse.ArgumentTypeError(
+            "must be like gates.example.com, 10.0.0.7:8002 or [fd00::7]"
+        )
+    return found[1].strip("[]"), port(found[2]) if found[2] else None
 
 
 def field_name(value: str) -> str:

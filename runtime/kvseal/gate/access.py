@@ -38,6 +38,8 @@ class Access:
     boundary_digest: str | None = None
     model: str | None = None
     """The served model or adapter that it is counted under. None for another replica's request."""
+    elsewhere: bool = False
+    """Whether the line is another replica's to write: it has the request, or was only asking."""
     reached_engine: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

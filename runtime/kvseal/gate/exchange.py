@@ -18,10 +18,17 @@ NO_BODY = Screened()
 
 class Exchange:
     # Each is set by a stage, in this order.
+    from_sibling = False
     caller: Caller
     route: Route
+    movable = False
+    """Whether a sibling may be given it, and so it takes no room here until it is placed."""
     reserve: Reserve
+    accepted = False
+    """Whether a sibling's offer has been taken."""
     resumable: bool
+    received: bytes | bytearray = b""
+    """The body as the client sent it, for as long as it may move."""
     screened: Screened = NO_BODY
     keep: Keep | None = None
     salt: SignedSalt
@@ -43,3 +50,9 @@ class Exchange:
     @property
     def tenant(self) -> str:
         return self.caller.identity.tenant
+
+    def release_body(self) -> None:
+        self.received, self.screened = b"", NO_BODY
+        if self.keep:  # it has the conversation until the response is whole
+            self.while_in_flight.push(self.while_body_held.pop_all())
+        self.while_body_held.close()

@@ -11,6 +11,7 @@ from kvseal.gate import metrics
 from kvseal.gate.exchange import Exchange
 from kvseal.gate.parts import Gate
 from kvseal.gate.refusal import Refusal, unavailable
+from kvseal.gate.routing import hop
 
 # A stage returns the reply, raises a Refusal, or returns None to go on to the next.
 Stage = Callable[[Gate, Exchange], Awaitable[web.StreamResponse | None]]
@@ -31,9 +32,11 @@ class Handler:
                 response = await self._answer(exchange)
             finally:
                 access.end()
-                metrics.REQUESTS.labels(access.route, access.status, access.outcome).inc()
+                if not access.elsewhere:
+                    metrics.REQUESTS.labels(access.route, access.status, access.outcome).inc()
         # Only a client that is let in may keep its connection.
         let_in = access.tenant_label is not None and access.status not in (401, 403)
+        let_in |= exchange.from_sibling
         if self.gate.drain.begun or not let_in or "Connection" in access.reply_headers:
             response.force_close()
         return response
@@ -63,6 +66,7 @@ class Handler:
 
 def _refuse(refusal: Refusal, exchange: Exchange) -> web.Response:
     request, access = exchange.request, exchange.access
+    hop.note_refusal(refusal, exchange)
     access.outcome, access.refused_field = refusal.code, refusal.field
     if not access.answered:
         access.status = refusal.status

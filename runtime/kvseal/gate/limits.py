@@ -41,6 +41,10 @@ ALL_BODIES_BYTES = 512 * MIB
 TENANT_BODIES_BYTES = 256 * MIB
 ASSURED_BODIES_BYTES = 8 * MIB
 
+# Passing a request on: how long a sibling has to answer an offer, and how many are asked in turn
+OFFER_SECONDS = 2
+OFFERS = 3
+
 # The engine's replies. Searching or parsing a larger one would hold up every stream.
 ERROR_BYTES = 64 * KIB
 RECORDED_REPLY_BYTES = 4 * MIB

@@ -27,6 +27,21 @@ CONNECTIONS_SHED = Counter(
     ["cap"],
     registry=REGISTRY,
 )
+SIBLINGS = Gauge(
+    "kvseal_gate_siblings", "Other replicas that are ready and of this revision.", registry=REGISTRY
+)
+PLACEMENTS = Counter(
+    "kvseal_gate_placements_total",
+    "Requests placed here: at their 'home', 'spilled' from it, or free to go 'anywhere'.",
+    ["place"],
+    registry=REGISTRY,
+)
+HOPS = Counter(
+    "kvseal_gate_hops_total",
+    "Offers of a request to a sibling: 'relayed', 'declined', 'unreachable' or 'failed'.",
+    ["outcome"],
+    registry=REGISTRY,
+)
 ENGINE_UP = Gauge("kvseal_gate_engine_up", "1 while the engine is healthy.", registry=REGISTRY)
 BAD_BINDERS = Counter(
     "kvseal_gate_binders_refused_total",

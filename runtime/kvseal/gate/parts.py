@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.gate.adapters import AdapterTenants
 from kvseal.gate.drain import Drain
 from kvseal.gate.engine import Engine
 from kvseal.gate.identity import Authenticator
 from kvseal.gate.ports.pool import Pool
+from kvseal.gate.refusal import Refusal
 from kvseal.gate.replicas import Replicas
 from kvseal.gate.resume.resumption import Resumption
 from kvseal.gate.revocation import Revocation
+from kvseal.gate.routing.hop import Hop
+from kvseal.gate.routing.router import Router
+from kvseal.gate.routing.siblings import Siblings
 from kvseal.gate.screening.routes import Routes
 from kvseal.gate.screening.workers import Workers
 from kvseal.gate.settings import Settings
@@ -34,6 +37,9 @@ class Gate:
     workers: Workers
     tenants: Tenants
     replicas: Replicas
+    siblings: Siblings
+    router: Router
+    hop: Hop
     resumption: Resumption
     responses: StoredResponses
     connections: Pool
@@ -51,7 +57,7 @@ class Gate:
     def require_ready(self) -> None:
         """Raise KvsealError, with the cause, unless new requests should be sent here."""
         if self.drain.begun:
-            raise KvsealError("the gate is draining")
+            raise Refusal(503, "draining", "the gate is draining")
         self.require_files()
         self.engine.require_healthy()
 

@@ -9,24 +9,26 @@ import time
 from aiohttp import web
 
 from kvseal.core.binder import Binder
-from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
-from kvseal.gate import body, metrics, origins
-from kvseal.gate.exchange import HEALTH, NO_BODY, Exchange
+from kvseal.gate import body, callers, metrics, origins, room
+from kvseal.gate.exchange import HEALTH, Exchange
 from kvseal.gate.handler import Stage
-from kvseal.gate.identity import Identity
 from kvseal.gate.parts import Gate
 from kvseal.gate.ports.pool import Group
 from kvseal.gate.redaction import EventRedactor, Filter, Redactor
-from kvseal.gate.refusal import blocked, unauthenticated, unavailable
+from kvseal.gate.refusal import Refusal, unavailable
 from kvseal.gate.relay import EVENTS, empty, in_pieces, relay, whole
 from kvseal.gate.replicas import LAST_EVENT, TENANT
 from kvseal.gate.resume import resumption
+from kvseal.gate.routing import hop
+from kvseal.gate.routing.offer import FLEET, HEARTBEAT, LOAD, OFFER, Offer
 from kvseal.gate.salting import Caller, Generation, SignedSalt, salt_of
 from kvseal.gate.screening.routes import MODELS, RESPONSES
 from kvseal.gate.stored.recorder import ResponseRecorder
 
 Reply = web.StreamResponse
+# Tells a caller among how many replicas its request was placed, which a probe must know.
+REPLICAS = "X-Kvseal-Replicas"
 
 
 async def allow_origin(gate: Gate, exchange: Exchange) -> Reply | None:
@@ -59,17 +61,15 @@ async def refuse_if_draining(gate: Gate, exchange: Exchange) -> None:
 async def identify(gate: Gate, exchange: Exchange) -> None:
     """Find the caller. From here on its connection is kept, and a revoked key ends the request."""
     exchange.access.model = gate.pod.provenance.model
-    identity = await _authenticate(gate, exchange)
+    identity = await callers.authenticate(gate, exchange)
     exchange.caller = Caller.of(exchange.request, identity, gate.pod.provenance)
-    serving = gate.connections.serving(exchange.request, Group("tenant", exchange.tenant))
-    exchange.while_connected.enter_context(serving)
-    watching = gate.revocation.watching(exchange.caller.identity)
-    await exchange.while_connected.enter_async_context(watching)
+    await callers.keep_connected(gate, exchange)
 
 
 async def find_route(gate: Gate, exchange: Exchange) -> None:
     if not exchange.stored_id:
         exchange.route = gate.routes.find(exchange.request.method, exchange.path)
+        exchange.movable = exchange.route.method == "POST" and gate.siblings.any_ready()
 
 
 async def resume_stream(gate: Gate, exchange: Exchange) -> Reply | None:
@@ -82,19 +82,15 @@ async def resume_stream(gate: Gate, exchange: Exchange) -> Reply | None:
     if request.can_read_body:
         with gate.tenants.holding_body(exchange.tenant) as reserve:
             await body.read(request, reserve)
-        await _identify_again(gate, exchange)
+        await callers.identify_again(gate, exchange)
     return await gate.resumption.for_client(binder, request, access)
 
 
 async def admit(gate: Gate, exchange: Exchange) -> None:
     """Count the request, and then its body, against its tenant's limits."""
-    own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
-    admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
-    exchange.while_in_flight.enter_context(admitted)
-    if label := exchange.access.tenant_label:
-        exchange.while_in_flight.enter_context(gate.totals.in_flight(label))
-    holding = gate.tenants.holding_body(exchange.tenant)
-    exchange.reserve = exchange.while_body_held.enter_context(holding)
+    if not exchange.movable:
+        room.count(gate, exchange)
+    room.hold_body(gate, exchange)
 
 
 async def answer_stored(gate: Gate, exchange: Exchange) -> Reply | None:
@@ -106,8 +102,9 @@ async def answer_stored(gate: Gate, exchange: Exchange) -> Reply | None:
     )
 
 
-async def require_engine(gate: Gate, _: Exchange) -> None:
-    gate.engine.require_healthy()
+async def require_engine(gate: Gate, exchange: Exchange) -> None:
+    if not exchange.movable:
+        gate.engine.require_healthy()
 
 
 async def screen(gate: Gate, exchange: Exchange) -> None:
@@ -116,6 +113,35 @@ async def screen(gate: Gate, exchange: Exchange) -> None:
     if exchange.route.method == "POST":
         data = await body.read(exchange.request, exchange.reserve)
         exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
+        exchange.received = data if exchange.movable else b""
+
+
+async def place(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Pass the request to the first replica in its ranking that has room, unless that is ours."""
+    if not exchange.movable:
+        return None
+    exchange.access.reply_headers[REPLICAS] = str(1 + len(gate.siblings.ready()))
+    previous = exchange.screened.previous
+    holder = gate.responses.holder_of(previous) if previous else None
+    refusal = room.no_room()
+    for sibling, claim in gate.router.candidates(room.conversation(gate, exchange), holder):
+        if not sibling:
+            try:
+                room.take(gate, exchange, claim)
+                return None
+            except Refusal as raised:
+                refusal = raised
+        # A kubelet tells a stopping pod of no revoked key, so that pod vouches for nobody.
+        elif not gate.drain.begun:
+            await callers.identify_again(gate, exchange)
+            if (reply := await gate.hop.pass_on(exchange, sibling, claim)) is not None:
+                return reply
+    raise refusal
+
+
+async def settle_here(_: Gate, exchange: Exchange) -> None:
+    """From here on the request is this replica's to log and to count."""
+    exchange.received, exchange.access.elsewhere = b"", False
     if dropped := exchange.screened.dropped:
         exchange.access.dropped_fields = dropped
         metrics.DROPPED_FIELDS.labels(exchange.route.path).inc(dropped)
@@ -135,7 +161,7 @@ async def make_salt(gate: Gate, exchange: Exchange) -> None:
     A slow upload must not carry a key past its revocation, or an old generation past a purge. So
     the caller is checked again, and nothing is awaited from there to the signing.
     """
-    await _identify_again(gate, exchange)
+    await callers.identify_again(gate, exchange)
     tenant, screened, access = exchange.tenant, exchange.screened, exchange.access
     if gate.engine.may_have_adapters and (asked := screened.adapters(gate.pod.provenance.model)):
         gate.adapters().require(tenant, asked)
@@ -161,10 +187,7 @@ async def send(gate: Gate, exchange: Exchange) -> None:
 
 async def release_body(_: Gate, exchange: Exchange) -> None:
     """Let the body's memory go, since a stream may last for minutes."""
-    exchange.screened = NO_BODY
-    if exchange.keep:  # it has the conversation until the response is whole
-        exchange.while_in_flight.push(exchange.while_body_held.pop_all())
-    exchange.while_body_held.close()
+    exchange.release_body()
 
 
 async def list_models(gate: Gate, exchange: Exchange) -> Reply | None:
@@ -196,9 +219,11 @@ async def relay_reply(_: Gate, exchange: Exchange) -> Reply:
     return await relay(exchange.request, exchange.reply, _filter(exchange), exchange.access)
 
 
-async def answer_replica(gate: Gate, exchange: Exchange) -> Reply:
+async def answer_replica(gate: Gate, exchange: Exchange) -> Reply | None:
     """Give another replica a stored response or a stream. It has checked the caller."""
     request, access = exchange.request, exchange.access
+    if FLEET in request.headers:
+        return None
     # Each request has its own handshake, so none gets by on a keyring that has been replaced.
     access.reply_headers["Connection"] = "close"
     with gate.connections.serving(request, Group("replicas", request.headers.get(TENANT, ""))):
@@ -207,6 +232,43 @@ async def answer_replica(gate: Gate, exchange: Exchange) -> Reply:
         return await gate.resumption.for_replica(request, access)
 
 
+async def greet_sibling(gate: Gate, exchange: Exchange) -> Reply | None:
+    """Tell our load to a gate of our own fleet, if we are ready for its requests."""
+    request, access = exchange.request, exchange.access
+    exchange.from_sibling = access.elsewhere = True
+    if not gate.replicas.tls.admitted(request.transport):
+        access.reply_headers["Connection"] = "close"
+        raise unavailable("keyring_replaced", "this connection is older than the keyring")
+    if not gate.settings.siblings or request.headers[FLEET] != gate.hop.fleet:
+        raise unavailable("another_fleet", "this replica is of another revision, or routes nothing")
+    gate.require_ready()
+    access.reply_headers[LOAD] = str(gate.router.load)
+    return empty(200, access) if exchange.path == HEARTBEAT else None
+
+
+async def accept_offer(gate: Gate, exchange: Exchange) -> None:
+    """Take a sibling's word for the caller, and its request if our own policy and limits allow."""
+    request = exchange.request
+    offer = Offer.loads(request.headers.get(OFFER, ""), gate.pod.provenance)
+    exchange.caller, exchange.access.model = offer.caller, gate.pod.provenance.model
+    exchange.route = gate.routes.find(request.method, exchange.path)
+    await callers.identify_again(gate, exchange)
+    await callers.keep_connected(gate, exchange)
+    room.take(gate, exchange, offer.claim)
+    room.hold_body(gate, exchange)
+    await hop.accept(exchange, gate.router.load)
+
+
+SERVING: tuple[Stage, ...] = (
+    settle_here,
+    continue_conversation,
+    make_salt,
+    send,
+    release_body,
+    list_models,
+    stream_resumably,
+    relay_reply,
+)
 FOR_CLIENTS: tuple[Stage, ...] = (
     allow_origin,
     answer_health,
@@ -218,38 +280,14 @@ FOR_CLIENTS: tuple[Stage, ...] = (
     answer_stored,
     require_engine,
     screen,
-    continue_conversation,
-    make_salt,
-    send,
-    release_body,
-    list_models,
-    stream_resumably,
-    relay_reply,
+    place,
+    *SERVING,
 )
-FOR_REPLICAS: tuple[Stage, ...] = (answer_replica,)
+FOR_REPLICAS: tuple[Stage, ...] = (answer_replica, greet_sibling, accept_offer, screen, *SERVING)
 
 
 def _is_resume(exchange: Exchange) -> bool:
     return LAST_EVENT in exchange.request.headers and not exchange.stored_id
-
-
-async def _authenticate(gate: Gate, exchange: Exchange) -> Identity:
-    gate.authenticator.check()
-    identity = await gate.authenticator.authenticate(exchange.request)
-    exchange.access.tenant_label = tenant_label(gate.pod.ring(), identity.tenant)
-    gate.tenants.note(identity.tenant)
-    if gate.pod.policy().for_tenant(identity.tenant).blocked:
-        raise blocked()
-    return identity
-
-
-async def _identify_again(gate: Gate, exchange: Exchange) -> None:
-    """Check the credential again: a body can take minutes to come, and it may have lapsed."""
-    identity = await _authenticate(gate, exchange)
-    if identity.tenant != exchange.tenant:
-        raise unauthenticated("the credential changed hands while the request was being sent")
-    if identity != exchange.caller.identity:
-        exchange.caller = Caller.of(exchange.request, identity, gate.pod.provenance)
 
 
 async def _send_once(gate: Gate, exchange: Exchange) -> bool:

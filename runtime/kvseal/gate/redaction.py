@@ -28,12 +28,21 @@ class Filter(Protocol):
     def flush(self) -> bytes: ...
 
 
+class Unchanged:
+    """For another replica's reply, which has no salt left in it."""
+
+    def feed(self, chunk: bytes) -> bytes:
+        return chunk
+
+    def flush(self) -> bytes:
+        return b""
+
+
 class Redactor:
     """Removes a whole salt from a body, wherever the chunks divide it."""
 
-    def __init__(self, salt: str | None) -> None:
-        """`salt` is None for another replica's reply, which has none left."""
-        self._salt = salt.encode() if salt else MARK
+    def __init__(self, salt: str) -> None:
+        self._salt = salt.encode()
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from typing import Protocol
 
 import aiohttp
 from aiohttp import web
@@ -20,8 +21,21 @@ class BrokenOff(Exception):
     """The engine's reply ended before it was whole."""
 
 
+class Source(Protocol):
+    """A reply whose head has come: the engine's, or another replica's."""
+
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    @property
+    def content(self) -> aiohttp.StreamReader: ...
+
+
 async def relay(
-    request: web.BaseRequest, reply: aiohttp.ClientResponse, redactor: Filter, access: Access
+    request: web.BaseRequest, reply: Source, redactor: Filter, access: Access
 ) -> web.StreamResponse:
     content_type = reply.headers.get("Content-Type", "application/json")
     if reply.status != 200:
@@ -48,7 +62,7 @@ async def whole(reply: aiohttp.ClientResponse) -> bytes:
         raise engine.failed() from None
 
 
-async def _error_in(reply: aiohttp.ClientResponse) -> bytes:
+async def _error_in(reply: Source) -> bytes:
     """The body of an error, unless it is too large to search: one can quote a whole request."""
     try:
         await reply.content.readexactly(limits.ERROR_BYTES + 1)

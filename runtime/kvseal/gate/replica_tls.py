@@ -4,6 +4,7 @@ Every holder of the keyring derives the same authority from it. Each replica has
 its own for its address, and trusts nothing else. A new identity key is a new authority.
 """
 
+import asyncio
 import ipaddress
 import os
 import ssl
@@ -43,6 +44,10 @@ class ReplicaTls:
 
     def client(self) -> ssl.SSLContext:
         return self._present().client
+
+    def admitted(self, transport: asyncio.BaseTransport | None) -> bool:
+        """Whether a connection to us was let in under the present keyring, and not an older one."""
+        return transport is not None and transport.get_extra_info("sslcontext") is self.server()
 
     def _present(self) -> _Contexts:
         ring = self._ring()

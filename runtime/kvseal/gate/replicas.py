@@ -28,10 +28,15 @@ class NoHolder(Exception):
     """The replica that an id names is no more, or the id names none."""
 
 
+def name_of(host: str, port: int) -> str:
+    """What a replica is called, in ids and in placement."""
+    return str(URL.build(scheme="https", host=host, port=port))
+
+
 class Replicas:
     def __init__(self, pod_ip: str | None, port: int, tls: ReplicaTls) -> None:
-        self._tls = tls
-        self._own = str(URL.build(scheme="https", host=pod_ip, port=port)) if pod_ip else ""
+        self.tls = tls
+        self.own = name_of(pod_ip, port) if pod_ip else ""
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(force_close=True, limit=0),
             timeout=aiohttp.ClientTimeout(),
@@ -43,7 +48,7 @@ class Replicas:
 
     def new_id(self, ring: Keyring) -> str:
         """An id that holds our address, sealed, so that any replica can find us and no client."""
-        plain = secrets.token_bytes(RANDOM_BYTES) + self._own.encode()
+        plain = secrets.token_bytes(RANDOM_BYTES) + self.own.encode()
         return AESSIV(ring.identity_key("holder")).encrypt(plain, None).hex()
 
     def other_holder(self, id_: str, ring: Keyring) -> str | None:
@@ -52,7 +57,7 @@ class Replicas:
         except (InvalidTag, ValueError):
             raise NoHolder("no replica knows it") from None
         holder = plain[RANDOM_BYTES:].decode()
-        return holder if holder not in ("", self._own) else None
+        return holder if holder not in ("", self.own) else None
 
     async def ask(
         self, holder: str, method: str, path: str, vouched: Mapping[str, str]
@@ -62,7 +67,7 @@ class Replicas:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 return await self._session.request(
-                    method, url, headers=vouched, ssl=self._tls.client(), allow_redirects=False
+                    method, url, headers=vouched, ssl=self.tls.client(), allow_redirects=False
                 )
         except (aiohttp.ClientError, TimeoutError):
             raise NoHolder("its replica cannot be reached, or has been replaced") from None

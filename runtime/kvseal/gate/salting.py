@@ -37,20 +37,24 @@ class Caller:
         )
         return cls(identity, boundary)
 
-    def scoped(self, own: TenantPolicy, narrowing: str | None) -> Boundary:
-        """The boundary within which this request shares cached state."""
-        boundary = self.boundary
-        lacks_user = boundary.user is None
+    def may_cache(self, own: TenantPolicy) -> bool:
+        """Whether this request shares cached state with any other."""
+        lacks_user = self.boundary.user is None
         alone = {
             "Tenant": False,
             "User": lacks_user,
-            "Session": boundary.session is None or (lacks_user and self.identity.names_users),
+            "Session": self.boundary.session is None or (lacks_user and self.identity.names_users),
             "Request": True,
         }[own.scope]
-        if alone or not own.cache:
+        return own.cache and not alone
+
+    def scoped(self, own: TenantPolicy, narrowing: str | None) -> Boundary:
+        """The boundary within which this request shares cached state."""
+        boundary = self.boundary
+        if not self.may_cache(own):
             return replace(boundary, cache_salt=secrets.token_hex(16))
         # A session is always its user's own, so that nobody joins another's by guessing its name.
-        if own.scope == "Tenant" and boundary.session is None and not lacks_user:
+        if own.scope == "Tenant" and boundary.session is None and boundary.user is not None:
             boundary = replace(boundary, user=None)
         return replace(boundary, cache_salt=narrowing) if narrowing else boundary
 

@@ -29,6 +29,11 @@ from kvseal.gate.replicas import Replicas
 from kvseal.gate.resume.resumption import Resumption
 from kvseal.gate.resume.streams import Streams
 from kvseal.gate.revocation import Revocation
+from kvseal.gate.routing.channels import Address, Channels
+from kvseal.gate.routing.hop import Hop
+from kvseal.gate.routing.offer import fleet_of
+from kvseal.gate.routing.router import Router
+from kvseal.gate.routing.siblings import Siblings
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.workers import Workers
 from kvseal.gate.settings import Settings
@@ -88,6 +93,8 @@ async def serve(
             admins.sweep,
             *([tls.refresh] if tls else []),
         ]
+        if settings.siblings:
+            steps += [gate.siblings.discover, gate.siblings.ask, gate.hop.channels.sweep]
         # A watch that fails ends the process: a gate that cannot see a revoked key must not serve.
         async with asyncio.TaskGroup() as group:
             watches = [group.create_task(_repeat(step)) for step in steps]
@@ -124,6 +131,9 @@ def _assemble(
         stack.push_async_callback(part.close)
     connections = Pool(client_capacity(_largest_cap(settings, pod.policy())))
     metrics.CONNECTIONS.set_function(connections.__len__)
+    hop, siblings = _fleet(settings, pod, replica_tls, connections)
+    stack.callback(hop.channels.close)
+    stack.callback(siblings.close)
     drain, tenants = Drain(), Tenants()
     revocation = Revocation(pod, authenticator)
     streams = Streams(pod, drain, revocation, settings.resume_grace)
@@ -138,6 +148,9 @@ def _assemble(
         workers=workers,
         tenants=tenants,
         replicas=replicas,
+        siblings=siblings,
+        router=Router(replicas.own, siblings),
+        hop=hop,
         resumption=Resumption(pod, streams, replicas, drain),
         responses=StoredResponses(pod, ResponseStore(pod), replicas),
         connections=connections,
@@ -145,6 +158,14 @@ def _assemble(
         usage_log=usage_log,
         totals=totals,
     )
+
+
+def _fleet(settings: Settings, pod: Pod, tls: ReplicaTls, pool: Pool) -> tuple[Hop, Siblings]:
+    # Idle channels take descriptors that no request accounts for.
+    hop = Hop(fleet_of(pod.provenance), Channels(tls.client, lambda: pool.capacity // 8))
+    own = Address(settings.pod_ip, settings.replica_port) if settings.pod_ip else None
+    names = [Address(*name) for name in settings.siblings]
+    return hop, Siblings(names, own, hop.fleet, hop.channels)
 
 
 def _largest_cap(settings: Settings, policy: Policy) -> int:

@@ -17,6 +17,8 @@ class Settings:
     admin_token: str | None = field(default=None, repr=False)
     replica_port: int
     pod_ip: str | None = None
+    siblings: tuple[tuple[str, int], ...] = ()
+    """The hosts and ports by which other replicas are found. With none, no request moves."""
     tls: Path | None = None
     adapter_tenants: Path | None = None
     media_hosts: frozenset[str] = frozenset()

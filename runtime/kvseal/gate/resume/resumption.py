@@ -10,7 +10,7 @@ from kvseal.core.pod import Pod
 from kvseal.gate import metrics
 from kvseal.gate.access import Access
 from kvseal.gate.drain import Drain
-from kvseal.gate.redaction import Redactor
+from kvseal.gate.redaction import Unchanged
 from kvseal.gate.refusal import Refusal, invalid
 from kvseal.gate.relay import relay
 from kvseal.gate.replicas import LAST_EVENT, TENANT, NoHolder, Replicas
@@ -38,7 +38,7 @@ class Resumption:
         except NoHolder as error:
             raise gone(str(error)) from None
         async with reply:
-            return await relay(request, reply, Redactor(None), access)
+            return await relay(request, reply, Unchanged(), access)
 
     async def for_replica(self, request: web.BaseRequest, access: Access) -> web.StreamResponse:
         """Continue a stream for another replica, which has checked its caller by the binder."""

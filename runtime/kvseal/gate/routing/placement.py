@@ -10,11 +10,11 @@ from collections.abc import Container, Iterable, Mapping
 from kvseal.core.encoding import keyed_hash
 from kvseal.core.keyring import Keyring
 
-# A replica has room while its requests in flight are under FACTOR times the fleet's mean, plus
-# SLACK. A conversation that is already running there spills over sooner, and so leaves room for
-# the others whose cache is on that replica.
-FACTOR, SLACK = 1.5, 4
-HOT_FACTOR, HOT_SLACK = 1.25, 2
+# A replica has room while its requests in flight are under a factor of the fleet's mean, plus some
+# slack. A conversation's home has more room for it than for others, unless it is already running
+# there. So a hot conversation spills over before it drives any other from its cache.
+FACTOR, SLACK = 1.25, 2
+HOME_FACTOR, HOME_SLACK = 1.5, 4
 
 
 def conversation_key(ring: Keyring, boundary_digest: str, opening: str) -> bytes:
@@ -34,8 +34,10 @@ def ranking(key: bytes, replicas: Iterable[str]) -> list[str]:
     return sorted(replicas, key=score)
 
 
-def has_room(load: int, mean: float, *, hot: bool) -> bool:
-    return load < (HOT_FACTOR * mean + HOT_SLACK if hot else FACTOR * mean + SLACK)
+def has_room(load: int, mean: float, *, home: bool = False, running: bool = False) -> bool:
+    if home and not running:
+        return load < HOME_FACTOR * mean + HOME_SLACK
+    return load < FACTOR * mean + SLACK
 
 
 def choose(key: bytes, loads: Mapping[str, int], running: Container[str] = ()) -> str:
@@ -44,5 +46,8 @@ def choose(key: bytes, loads: Mapping[str, int], running: Container[str] = ()) -
     `running` are the replicas on which a request with the same key is in flight.
     """
     mean = sum(loads.values()) / len(loads)
-    ranked = ranking(key, loads)
-    return next(one for one in ranked if has_room(loads[one], mean, hot=one in running))
+    return next(
+        one
+        for rank, one in enumerate(ranking(key, loads))
+        if has_room(loads[one], mean, home=not rank, running=one in running)
+    )

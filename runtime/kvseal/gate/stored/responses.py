@@ -58,6 +58,14 @@ class StoredResponses:
         whole_turn = replace(screened, before_salt=data, opening=opening)
         return whole_turn, keep if screened.store else None
 
+    def holder_of(self, id_: str) -> str | None:
+        """The replica that made a response, and so has its conversation's cache."""
+        try:
+            other = self.replicas.other_holder(id_.removeprefix(ID_PREFIX), self.pod.ring())
+        except NoHolder:
+            return None
+        return other or self.replicas.own
+
     async def for_client(
         self, id_: str, caller: Caller, reserve: Reserve, request: web.BaseRequest, access: Access
     ) -> web.StreamResponse:

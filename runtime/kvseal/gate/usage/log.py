@@ -58,6 +58,8 @@ class UsageLog:
                 self._record(access)
 
     def _submit(self, access: Access) -> None:
+        if access.elsewhere:
+            return
         if access.reached_engine:
             self._waiting[access.own_id] = access, time.monotonic() + PATIENCE_SECONDS
             self._has_waiting.set()

@@ -1,0 +1,49 @@
+"""The room that a request takes on this replica, and what decides where it asks for it."""
+
+from kvseal.gate import metrics
+from kvseal.gate.exchange import Exchange
+from kvseal.gate.parts import Gate
+from kvseal.gate.refusal import Refusal, unavailable
+from kvseal.gate.routing.offer import Claim
+from kvseal.gate.routing.placement import conversation_key
+from kvseal.gate.screening import opening
+
+
+def count(gate: Gate, exchange: Exchange, key: bytes | None = None) -> None:
+    """Count a request as served here, unless its tenant is at its cap."""
+    own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
+    admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
+    exchange.while_in_flight.enter_context(admitted)
+    exchange.while_in_flight.enter_context(gate.router.running(key))
+    if label := exchange.access.tenant_label:
+        exchange.while_in_flight.enter_context(gate.totals.in_flight(label))
+
+
+def hold_body(gate: Gate, exchange: Exchange) -> None:
+    holding = gate.tenants.holding_body(exchange.tenant)
+    exchange.reserve = exchange.while_body_held.enter_context(holding)
+
+
+def take(gate: Gate, exchange: Exchange, claim: Claim) -> None:
+    """Give a request its room on this replica, or raise a Refusal."""
+    gate.engine.require_healthy()
+    if not gate.router.has_room(claim):
+        raise no_room()
+    count(gate, exchange, claim.key)
+    metrics.PLACEMENTS.labels(
+        "home" if claim.home else "spilled" if claim.key else "anywhere"
+    ).inc()
+
+
+def no_room() -> Refusal:
+    return unavailable("no_room", "this replica has more than its share of the requests")
+
+
+def conversation(gate: Gate, exchange: Exchange) -> bytes | None:
+    """The key that places a request, or None if it has no cache to gain from."""
+    caller, screened, ring = exchange.caller, exchange.screened, gate.pod.ring()
+    own = gate.pod.policy().for_tenant(exchange.tenant)
+    if exchange.route.opening is opening.of_nothing or not caller.may_cache(own):
+        return None
+    digest = caller.scoped(own, screened.narrowing).digest(ring)
+    return conversation_key(ring, digest, screened.opening)

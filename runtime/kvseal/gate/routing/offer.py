@@ -1,0 +1,75 @@
+"""What gates say to one another before a request moves. docs/formats.md has the exchange.
+
+Only the replicas' port reads these headers, and only a holder of the keyring gets in there.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from kvseal.core.boundary import Boundary, Provenance
+from kvseal.core.encoding import encode
+from kvseal.gate.identity import Identity
+from kvseal.gate.refusal import unavailable
+from kvseal.gate.salting import Caller
+
+VERSION = 1
+HEARTBEAT = "/kvseal/load"
+FLEET, OFFER = "X-Kvseal-Fleet", "X-Kvseal-Offer"
+# In a reply: the replica's requests in flight, and the code of a refusal that ran nothing.
+LOAD, DECLINED = "X-Kvseal-Load", "X-Kvseal-Declined"
+
+
+def fleet_of(provenance: Provenance) -> str:
+    """What two gates must have in common to serve each other's requests."""
+    return hashlib.sha256(encode(VERSION, *vars(provenance).values())).hexdigest()[:32]
+
+
+@dataclass(frozen=True, repr=False)
+class Claim:
+    """On what terms a request asks a replica for room."""
+
+    key: bytes | None = None
+    """Its conversation's key. None if it has no cache to gain from."""
+    home: bool = False
+    mean: float | None = None
+    """The fleet's mean load, as the asking gate knows it. None asks for room at any load."""
+
+
+@dataclass(frozen=True, repr=False)
+class Offer:
+    """A request's caller, as the gate that checked the credential vouches for it, and its claim."""
+
+    caller: Caller
+    claim: Claim
+
+    def dumps(self) -> str:
+        identity, boundary, claim = self.caller.identity, self.caller.boundary, self.claim
+        return json.dumps(
+            {
+                "identity": vars(identity) | {"key_digest": identity.key_digest.hex()},
+                "session": boundary.session,
+                "agent": boundary.agent,
+                "claim": vars(claim) | {"key": claim.key and claim.key.hex()},
+            }
+        )
+
+    @classmethod
+    def loads(cls, text: str, provenance: Provenance) -> Self:
+        try:
+            document = json.loads(text)
+            proved, claim = document["identity"], document["claim"]
+            identity = Identity(**proved | {"key_digest": bytes.fromhex(proved["key_digest"])})
+            boundary = Boundary(
+                **vars(provenance),
+                tenant=identity.tenant,
+                user=identity.user,
+                session=document["session"],
+                agent=document["agent"],
+            )
+            key = claim["key"] and bytes.fromhex(claim["key"])
+            return cls(Caller(identity, boundary), Claim(**claim | {"key": key}))
+        except (ValueError, KeyError, TypeError):
+            # As from a newer gate, with a field that this one would not enforce.
+            raise unavailable("offer_unread", "this gate cannot read the offer") from None
