@@ -68,6 +68,13 @@ def test_anthropics_server_tools_are_left_out_too(engine, choice):
     assert (body["tools"], body["tool_choice"], dropped) == (own, choice, 1)
 
 
+@pytest.mark.parametrize("kind", ["function", "web_search_20250305"])
+def test_a_tool_with_a_schema_is_the_clients_own_and_reaches_the_engine_as_one(engine, kind):
+    tools = [ANTHROPIC_OWN | {"type": kind}]
+    body, dropped = screened(engine, MESSAGES, tools=tools, tool_choice={"type": "any"})
+    assert (body["tools"], dropped) == ([ANTHROPIC_OWN], 0)
+
+
 @pytest.mark.parametrize(
     ("path", "tools", "choice"),
     [

@@ -25,8 +25,13 @@ def in_responses(tool: Any) -> bool:
 
 
 def in_messages(tool: Any) -> bool:
-    """Whether a tool of Anthropic's Messages API is hosted."""
-    return isinstance(tool, dict) and tool.get("type") not in _OWN_IN_MESSAGES
+    """Whether a tool of Anthropic's Messages API is hosted. One with a schema is not."""
+    return _has_other_type(tool) and tool.get("input_schema") is None
+
+
+def own_in_messages(tool: Any, _: Walk) -> Any:
+    """A client's own tool, with no type by which an engine could take it for a hosted one."""
+    return {name: tool[name] for name in tool if name != "type"} if _has_other_type(tool) else tool
 
 
 def responses_choice(choice: Any, walk: Walk) -> Any:
@@ -56,6 +61,10 @@ def messages_choice(choice: Any, walk: Walk) -> Any:
         if candidates and all(map(in_messages, candidates)):
             raise walk.refused(DEMANDED)
     return choice
+
+
+def _has_other_type(tool: Any) -> bool:
+    return isinstance(tool, dict) and tool.get("type") not in _OWN_IN_MESSAGES
 
 
 def _listed(value: Any) -> list[Any]:

@@ -4,7 +4,6 @@ from kvseal.gate.screening import hosted_tools
 from kvseal.gate.screening.common import EVERY_REQUEST, NO_MEDIA, PARTS
 from kvseal.gate.screening.rules import (
     Rules,
-    anything,
     drop,
     each,
     keep,
@@ -53,7 +52,7 @@ def request(*, media: bool) -> Rules:
         **keep("max_tokens stream temperature top_p top_k stop_sequences"),
         # The engine turns these into a chat request field by field, and reads no others in them.
         **keep("thinking output_config"),
-        "tools": list_of(anything, without=hosted_tools.in_messages),
+        "tools": list_of(hosted_tools.own_in_messages, without=hosted_tools.in_messages),
         "tool_choice": hosted_tools.messages_choice,
         **drop("cache_control context_management inference_geo speed container diagnostics"),
         "system": content,

@@ -170,10 +170,6 @@ def list_of(check_item: Check, *, without: Callable[[Any], bool] | None = None) 
     return check
 
 
-def anything(value: Any, _: Walk) -> Any:
-    return value
-
-
 def string(value: Any, walk: Walk) -> str:
     if not isinstance(value, str):
         raise walk.invalid("must be a string")
