@@ -1179,8 +1179,17 @@ spec:
                     type: integer
                     description: A tenant's requests in flight on each replica (2048). More get 429. No
                       pod restarts.
+                  routing:
+                    default: Affinity
+                    description: '`Affinity` serves each conversation where its cache is; `None`, where
+                      a request arrives.'
+                    enum:
+                    - Affinity
+                    - None
+                    type: string
                 type: object
                 description: The container that stands in front of the engine.
+                default: {}
               region:
                 maxLength: 63
                 type: string

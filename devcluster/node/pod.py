@@ -15,7 +15,11 @@ from devcluster.node.volumes import Volumes
 
 # A kubelet refreshes volumes about this often, and at once when the pod itself changes.
 REFRESH_SECONDS = 60
-ETC = {"passwd": "root:x:0:0::/root:/bin/sh\n", "nsswitch.conf": "hosts: files\n"}
+ETC = {
+    "passwd": "root:x:0:0::/root:/bin/sh\n",
+    "nsswitch.conf": "hosts: files\n",
+    "host.conf": "multi on\n",  # a headless Service has a line for each pod
+}
 
 
 class Pod:

@@ -21,6 +21,7 @@ class Services:
         self._network = network
         self._changed = changed
         self._services: list[Object] = []
+        self._headless: list[Object] = []
         self._slices: list[Object] = []
         self._stale = asyncio.Event()
 
@@ -34,20 +35,29 @@ class Services:
     def hosts(self, namespace: str) -> str:
         """The lines of /etc/hosts that name each Service for a pod in `namespace`."""
         lines = []
-        for service in self._services:
+        for service in self._services + self._headless:
             name, home = service["metadata"]["name"], service["metadata"]["namespace"]
             names = [f"{name}.{home}{tail}" for tail in (".svc.cluster.local", ".svc", "")]
             names += [name] if home == namespace else []
-            lines.append(f"{service['spec']['clusterIP']} {' '.join(names)}\n")
+            lines += [f"{address} {' '.join(names)}\n" for address in self._addresses(service)]
         return "".join(lines)
+
+    def _addresses(self, service: Object) -> list[str]:
+        """A Service's own address, or those of a headless one's ready pods."""
+        if (address := service["spec"]["clusterIP"]) != "None":
+            return [address]
+        own = service["metadata"]["namespace"], service["metadata"]["name"]
+        return [one for found in self._slices if _service_of(found) == own for one in _ready(found)]
 
     def _set_services(self, services: list[Object]) -> None:
         self._services = [s for s in services if s["spec"].get("clusterIP", "None") != "None"]
+        self._headless = [s for s in services if s["spec"].get("clusterIP") == "None"]
         self._stale.set()
         self._changed()
 
     def _set_slices(self, slices: list[Object]) -> None:
         self._slices = slices
+        self._changed()
 
     def _wanted(self) -> set[Listener]:
         wanted: set[Listener] = set()
@@ -81,16 +91,20 @@ class Services:
 
     async def _dial(self, name: Port, _client: Stream) -> Stream:
         ready = [
-            (endpoint["addresses"][0], port["port"])
+            (address, port["port"])
             for found in self._slices
             for port in found.get("ports") or ()
             if name == (*_service_of(found), port.get("name", ""))
-            for endpoint in found.get("endpoints") or ()
-            if endpoint["conditions"].get("ready")
+            for address in _ready(found)
         ]
         if not ready:
             raise ConnectionRefusedError
         return await asyncio.open_connection(*secrets.choice(ready))
+
+
+def _ready(endpoint_slice: Object) -> list[str]:
+    endpoints = endpoint_slice.get("endpoints") or ()
+    return [one["addresses"][0] for one in endpoints if one["conditions"].get("ready")]
 
 
 def _service_of(endpoint_slice: Object) -> tuple[str, str]:

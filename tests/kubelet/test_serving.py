@@ -150,10 +150,10 @@ def test_the_service_spreads_a_clients_requests_over_the_ready_pods_alone(cluste
     script = f"""
 import urllib.request
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
-body = b'{{"model": "chat", "prompt": "Hello", "max_tokens": 1}}'
+body = b'{{"model": "chat", "prompt": "Hello %d", "max_tokens": 1}}'
 headers = {{"Authorization": "Bearer {acme.key}", "Content-Type": "application/json"}}
-ask = urllib.request.Request("{steps.ready()["endpoint"]}/completions", body, headers)
-result = [direct.open(ask).status for _ in range(30)]
+url = "{steps.ready()["endpoint"]}/completions"
+result = [direct.open(urllib.request.Request(url, body % n, headers)).status for n in range(30)]
 """
     pods = serving_pods(steps.cluster)
     before = [served_by(steps, pod) for pod in pods]

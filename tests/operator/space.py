@@ -379,11 +379,14 @@ class Space(Namespace):
         self.ask(prompt="!forget", headers={"X-Kvseal-Agent": "test"})
 
     def order(self, prompt):
-        """Give every pod's stand-in an order, and return their replies."""
+        """Give every pod's stand-in an order, and return their replies.
+
+        Each try has a boundary of its own, or all would be routed to one pod.
+        """
         replies, count = {}, len(self.pods())
 
         def all_have_it():
-            reply = self.ask("zephyr", prompt)
+            reply = self.ask("zephyr", prompt, headers={"X-Kvseal-Agent": secrets.token_hex(4)})
             replies[reply["pod"]] = reply
             return len(replies) == count
 

@@ -26,7 +26,7 @@ def resource(**spec):
 
 def gate_args(**spec):
     """As the gate's own parser reads the pod's command."""
-    _, deployment, _ = children(resource(**spec), Installation("kvseal"))
+    _, deployment, *_ = children(resource(**spec), Installation("kvseal"))
     gate.arguments(parser := argparse.ArgumentParser())
     return parser.parse_args(deployment["spec"]["template"]["spec"]["containers"][1]["command"][2:])
 

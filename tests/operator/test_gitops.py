@@ -13,6 +13,7 @@ EXAMPLES = CHECKOUT / "examples"
 CHILDREN = [
     ("Deployment", "chat"),
     ("Service", "chat"),
+    ("Service", "chat-replicas"),
     ("ConfigMap", "chat-policy"),
     ("Secret", "chat-keyring"),
 ]

@@ -141,7 +141,7 @@ def test_an_adapter_must_have_tenants_but_the_manifest_that_it_replaces_need_not
 
 def test_an_sglang_pod_runs_its_launcher_and_tells_the_gate(run):
     rendered = run("render", "file", file=manifest(engine={"type": "SGLang"}))[1]
-    _, deployment, _ = yaml.safe_load_all(rendered)
+    _, deployment, *_ = yaml.safe_load_all(rendered)
     engine, gate = deployment["spec"]["template"]["spec"]["containers"]
     assert engine["command"][:3] == ["python3", "-m", "kvseal.engines.sglang"]
     assert " --engine sglang " in " ".join(gate["command"])
@@ -149,7 +149,7 @@ def test_an_sglang_pod_runs_its_launcher_and_tells_the_gate(run):
 
 def test_render_shows_the_children_and_no_secret(run):
     children = yaml.safe_load_all(run("render", "file", file=manifest())[1])
-    assert [child["kind"] for child in children] == ["ConfigMap", "Deployment", "Service"]
+    assert [child["kind"] for child in children] == ["ConfigMap", "Deployment", *["Service"] * 2]
 
 
 def test_crds_prints_what_the_chart_installs(run):

@@ -1,7 +1,7 @@
 """What a user asks for in a SecureInferenceDeployment."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -127,6 +127,8 @@ class Gate(Model):
     """Fields of a newer engine to pass on unread. One that would undo a promise stays refused."""
     max_tenant_requests: Positive | None = None
     """A tenant's requests in flight on each replica (2048). More get 429. No pod restarts."""
+    routing: Literal["Affinity", "None"] = "Affinity"
+    """`Affinity` serves each conversation where its cache is; `None`, where a request arrives."""
 
     def chosen(self) -> Object:
         """What the user set, less what pods follow live, which is no cause to replace them."""

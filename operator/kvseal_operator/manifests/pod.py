@@ -28,6 +28,11 @@ def by_digest(image: str, digest: str) -> str:
     return f"{image.partition('@')[0]}@{digest}"
 
 
+def siblings_name(parent: str) -> str:
+    """The headless Service by which gates find one another."""
+    return names.child_name(parent, "replicas")
+
+
 def restricts_adapters(pod: Object) -> bool:
     """Whether the gate of a pod, or of a template, follows who may use each adapter."""
     return any(ADAPTER_TENANTS in c.get("command", ()) for c in pod["spec"].get("containers", ()))
@@ -194,6 +199,8 @@ def _gate(
         *(f"--pass-field={name}" for name in gate.pass_fields),
         *(f"--model-alias={alias}" for alias in sid.spec.model.aliases),
     ]
+    if gate.routing == "Affinity":
+        command.append(f"--siblings={siblings_name(sid.metadata.name)}")
     if revision.adapters:
         command += [ADAPTER_TENANTS, f"{POLICY}/{mounted.adapters_file(revision.id)}"]
     address = {"name": "KVSEAL_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}

@@ -8,7 +8,7 @@ from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.status import Frozen
 from kvseal_operator.manifests.common import Installation, child
-from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT, REPLICA_PORT
+from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT, REPLICA_PORT, siblings_name
 
 
 def deployment_name(parent: str, *, canary: bool = False) -> str:
@@ -48,6 +48,8 @@ def endpoint(sid: SecureInferenceDeployment) -> str:
 def optional_children(sid: SecureInferenceDeployment, installation: Installation) -> list[Object]:
     name, wanted = sid.metadata.name, []
     pods = {"matchLabels": {names.NAME: name}}
+    if sid.spec.gate.routing == "Affinity":
+        wanted.append(_siblings(sid))
     if policy := sid.spec.network_policy:
         operator = {
             "namespaceSelector": {
@@ -67,6 +69,19 @@ def optional_children(sid: SecureInferenceDeployment, installation: Installation
         spec = {"selector": pods, "unhealthyPodEvictionPolicy": "AlwaysAllow", **budget.dump()}
         wanted.append(child(sid, "policy/v1", "PodDisruptionBudget", name) | {"spec": spec})
     return wanted
+
+
+def _siblings(sid: SecureInferenceDeployment) -> Object:
+    """Its name resolves to every ready pod, so gates need neither a token nor the operator."""
+    spec = {
+        "clusterIP": "None",
+        "selector": {names.NAME: sid.metadata.name},
+        # A gate looks for addresses of its pod's first family, which may not be the Services'.
+        "ipFamilyPolicy": "PreferDualStack",
+        # A mesh's proxy must pass the gates' own TLS on as it is.
+        "ports": [{"name": "replicas", "port": REPLICA_PORT, "appProtocol": "tcp"}],
+    }
+    return child(sid, "v1", "Service", siblings_name(sid.metadata.name)) | {"spec": spec}
 
 
 def _scheme(sid: SecureInferenceDeployment) -> str:

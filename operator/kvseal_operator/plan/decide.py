@@ -4,7 +4,7 @@ from datetime import datetime
 
 from kvseal.core.keyring import Keyring
 from kvseal_operator.api.resources import SecureInferenceDeployment
-from kvseal_operator.manifests import mounted, serving
+from kvseal_operator.manifests import mounted, pod, serving
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan import purges
 from kvseal_operator.plan.conditions import conditions
@@ -37,6 +37,7 @@ def child_names(sid: SecureInferenceDeployment) -> list[Name]:
         ("Deployment", serving.deployment_name(name)),
         ("Deployment", serving.deployment_name(name, canary=True)),
         ("Service", name),
+        ("Service", pod.siblings_name(name)),
         ("NetworkPolicy", name),
         ("PodDisruptionBudget", name),
     ]
