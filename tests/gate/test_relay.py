@@ -60,9 +60,10 @@ def test_no_stream_waits_for_another_to_end(gate):
 
 def test_no_header_or_query_of_the_clients_reaches_the_engine(gate):
     names = ["X-Api-Key", "Cookie", "X-Request-Id", "X-Data-Parallel-Rank", "X-Kvseal-Session"]
-    gate.ask(path=f"{CHAT}?key={ACME}", headers=[(name, ACME) for name in names])
+    gate.ask(path=f"{CHAT}?key=its-own", headers=[(name, "its-own") for name in names])
     [received] = gate.engine.received
-    assert ACME not in f"{received.path} {received.headers} {received.raw}"
+    sent = f"{received.path} {received.headers} {received.raw}"
+    assert (ACME in sent, "its-own" in sent) == (False, False)
 
 
 def test_the_engines_headers_and_redirects_stop_at_the_gate(gate):
