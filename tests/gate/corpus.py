@@ -134,6 +134,10 @@ CLAUDE_CODE_HISTORY = [
 ANTHROPIC_SEARCH = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
 SEARCH_RESULT = {"type": "search_result", "source": "wiki", "title": "A", "content": text("b")}
 FOUND = {"type": "tool_result", "tool_use_id": "c1", "content": [SEARCH_RESULT]}
+PDF = {
+    "type": "document",
+    "source": {"type": "base64", "media_type": "application/pdf", "data": ""},
+}
 
 SERVED = [
     Case("Codex", RESPONSES, CODEX, {"Originator": "codex_cli_rs", "Session_id": "7"}),
@@ -162,6 +166,24 @@ SERVED = [
         chat(*CLAUDE_CODE_HISTORY[:2], user([FOUND, SEARCH_RESULT])),
         engines=SGLANG,
     ),
+    Case(
+        "Claude Code, after reading a PDF",
+        MESSAGES,
+        chat(*CLAUDE_CODE_HISTORY[:2], user([FOUND | {"content": [PDF, SEARCH_RESULT]}])),
+        engines=VLLM,
+    ),
+    Case(
+        "A client that gives every tool a type",
+        MESSAGES,
+        chat(tools=[CLAUDE_CODE_TOOL | {"type": "function"}]),
+        engines=VLLM,
+    ),
+    Case(
+        "A client that writes out its defaults",
+        CHAT,
+        chat(n=1.0, mm_processor_kwargs={}, media_io_kwargs={}),
+    ),
+    Case("A chat page that names its conversation", CHAT, chat(conversation_id="7", chat_id="7")),
     Case("CodeCompanion", CHAT, chat(user("Hi", id=7, opts={"visible": False}), **STREAM)),
     Case(
         "LiteLLM, sending a reply back",
@@ -253,6 +275,12 @@ REFUSED = [
         COMPLETIONS,
         completion(request_id="mine", rid="mine"),
         refused_for="P1: the engine shares ids among tenants",
+    ),
+    Case(
+        "A client that names its session",
+        CHAT,
+        chat(session_id="mine"),
+        refused_for="P1: the engine shares sessions among tenants",
     ),
     Case(
         "A client with an empty cache key",

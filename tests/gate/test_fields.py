@@ -52,8 +52,8 @@ def test_what_the_salt_does_not_cover_is_refused_with_the_reason(gate, path, ext
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         ({"chat_template_kwargs": {"max_length": 10**9}}, "chat_template_kwargs.max_length"),
-        ({"mm_processor_kwargs": {}}, "mm_processor_kwargs"),
-        ({"media_io_kwargs": {}}, "media_io_kwargs"),
+        ({"mm_processor_kwargs": {"fps": 1}}, "mm_processor_kwargs"),
+        ({"media_io_kwargs": {"video": {}}}, "media_io_kwargs"),
     ],
 )
 def test_templates_and_media_settings_are_refused_by_name(gate, extra, place):

@@ -37,8 +37,17 @@ def test_a_request_makes_at_most_4096_sequences_on_either_engine(engine, path, b
 @pytest.mark.parametrize("engine", ROUTES)
 @pytest.mark.parametrize("n", ["16384", 16384.0])
 def test_no_other_spelling_of_a_number_gets_past_the_cap(engine, n):
-    with pytest.raises(Refusal, match="must be an integer"):
+    with pytest.raises(Refusal, match="4096 at most"):
         screened(engine, CHAT, HELLO | {"n": n})
+
+
+@pytest.mark.parametrize("engine", ROUTES)
+def test_the_engine_gets_the_number_that_the_gate_read(engine):
+    for n in ("2", 2.0):
+        assert b'"n":2,' in screened(engine, CHAT, HELLO | {"n": n}).before_salt
+    for n in ("many", 2.5, [2]):
+        with pytest.raises(Refusal, match="must be an integer"):
+            screened(engine, CHAT, HELLO | {"n": n})
 
 
 def test_one_long_prompt_of_token_ids_is_one_sequence():

@@ -191,7 +191,7 @@ def test_media_is_refused(gate, path, extra):
 )
 def test_logprobs_have_a_cap(gate, path, name):
     assert f"{LOGPROBS} at most" in refused(gate, path, {name: LOGPROBS + 1})
-    assert "must be an integer" in refused(gate, path, {name: str(LOGPROBS + 1)})
+    assert f"{LOGPROBS} at most" in refused(gate, path, {name: str(LOGPROBS + 1)})
     assert gate.ask(BODIES[path] | {name: LOGPROBS}, path=path).status == 200
 
 

@@ -10,7 +10,7 @@ from kvseal.gate.refusal import Refusal
 from kvseal.gate.screening.engines import ROUTES
 from kvseal.gate.screening.fields import known_fields
 from kvseal.gate.screening.workers import INLINE_BYTES, Workers
-from tests.gate.rig import CHAT, COMPLETIONS, HELLO, RESPONSES, started
+from tests.gate.rig import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, started
 from tests.support.processes import eventually
 
 
@@ -98,6 +98,17 @@ def test_a_field_that_the_engine_knows_passes_only_if_the_owner_lists_it(engine,
     assert (forwarded(result), result.dropped) == (HELLO | extra, 0)
 
 
+def test_a_document_in_a_tools_result_is_left_out_as_vllm_would_skip_it():
+    def found(*blocks):
+        return said(content=[{"type": "tool_result", "content": [*blocks]}])
+
+    text = {"type": "text", "text": "hi"}
+    document = {"type": "document", "source": {"type": "url", "url": "https://docs.invalid/a"}}
+    result = screened(found(document, text), path=MESSAGES)
+    assert (forwarded(result), result.dropped) == (found(text), 1)
+    assert refusal(said(content=[document]), path=MESSAGES).field == "messages.content.type"
+
+
 def test_a_listed_field_passes_though_the_schema_lacks_it():
     body = HELLO | {"of_a_middleware": 1}
     assert forwarded(screened(body, pass_fields=["of_a_middleware"])) == body
@@ -108,6 +119,7 @@ def test_a_listed_field_passes_though_the_schema_lacks_it():
     [
         ("vllm", {"kv_transfer_params": {}}, "kv_transfer_params"),
         ("vllm", {"vllm_xargs": {"kv_transfer_params": 1}}, "vllm_xargs.kv_transfer_params"),
+        ("vllm", {"vllm_xargs": {"session_id": "a"}}, "vllm_xargs.session_id"),
         ("vllm", {"structured_outputs": {"_backend": "x"}}, "structured_outputs._backend"),
         ("vllm", said(content=[{"file_url": "x"}]), "messages.content.file_url"),
         ("sglang", said(content=[{"file_url": "x"}]), "messages.content.file_url"),

@@ -62,7 +62,7 @@ EVERY_REQUEST: Rules = {
     **drop("user safety_identifier metadata store service_tier moderation"),
     **drop("prompt_cache_retention prompt_cache_options"),
     **each(refuse(CHOSEN_ID), "request_id session_id"),
-    "mm_processor_kwargs": refuse(MEDIA_SETTINGS),
+    "mm_processor_kwargs": refuse(MEDIA_SETTINGS, unless=({},)),
     "priority": refuse("it would let one tenant pre-empt the others", unless=(0,)),
     "chat_template": refuse(templates.TEMPLATE),
     "chat_template_kwargs": templates.arguments,

@@ -1,5 +1,7 @@
 """The fields of Anthropic's Messages API, on every engine."""
 
+from typing import Any
+
 from kvseal.gate.screening import hosted_tools
 from kvseal.gate.screening.common import EVERY_REQUEST, NO_MEDIA, PARTS
 from kvseal.gate.screening.rules import (
@@ -41,12 +43,17 @@ _ANY_BLOCK: Rules = {
 }
 
 
-def request(*, media: bool) -> Rules:
+def request(*, media: bool, skipped: tuple[str, ...] = ()) -> Rules:
+    """`skipped` has the types of block that the engine passes over in a tool's result."""
+
+    def is_skipped(given: Any) -> bool:
+        return isinstance(given, dict) and given.get("type") in skipped
+
     block = _ANY_BLOCK if media else _TEXT_BLOCK
-    content = string_or(list_of(object_of(block)))
     # A tool's result holds blocks, and so does a search result among those.
-    for _ in range(2):
-        content = string_or(list_of(object_of({**block, "content": content})))
+    found = string_or(list_of(object_of(block)))
+    result = string_or(list_of(object_of({**block, "content": found}), without=is_skipped))
+    content = string_or(list_of(object_of({**block, "content": result})))
     return {
         **EVERY_REQUEST,
         **keep("max_tokens stream temperature top_p top_k stop_sequences"),

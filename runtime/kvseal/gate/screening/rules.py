@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
 from kvseal.gate.refusal import Refusal
 from kvseal.gate.screening.document import Document
 
 # No user, no backslash and no space, on which URL parsers differ about the host.
 REMOTE_URL = re.compile(r"https://([A-Za-z0-9.:-]+)/[!-\[\]-~]*")
 QUOTED_CHARACTERS = 64
+
+_INTEGER = SchemaValidator(core_schema.int_schema())
 
 
 @dataclass(frozen=True)
@@ -178,12 +182,13 @@ def string(value: Any, walk: Walk) -> str:
 
 def at_most(most: int, reason: str) -> Check:
     def check(value: Any, walk: Walk) -> int:
-        # The engine would take a string or a float for the number that it spells.
-        if not isinstance(value, int):
-            raise walk.invalid("must be an integer")
-        if value > most:
+        try:  # as the engines do, which take "2" or 2.0 for 2
+            number = _INTEGER.validate_python(value)
+        except ValidationError:
+            raise walk.invalid("must be an integer") from None
+        if number > most:
             raise walk.refused(f"{reason}; ask for {most} at most")
-        return value
+        return number
 
     return check
 

@@ -60,7 +60,7 @@ def _check_generation(document: Document) -> None:
 
 _EVERY_REQUEST: Rules = {
     **common.EVERY_REQUEST,
-    **each(refuse(common.CHOSEN_ID), "rid conversation_id"),
+    "rid": refuse(common.CHOSEN_ID),
     "session_params": refuse(SESSION),
     **each(refuse(CACHE_KEY), "extra_key kv_hints"),
     **each(refuse(ROUTING), "bootstrap_host bootstrap_port bootstrap_room bootstrap_pair_key"),
@@ -147,6 +147,7 @@ _GENERATE: Rules = {
     **keep("return_logprob logprob_start_len return_text_in_logprobs return_flat_raw_top_logprobs"),
     **keep("return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64"),
     **drop("model log_metrics no_logs"),
+    "conversation_id": refuse(common.CHOSEN_ID),
     "sampling_params": one_or_list(object_of(_SAMPLING_PARAMS, others=Fate.UNJUDGED)),
     "top_logprobs_num": one_or_list(_logprobs),
     "token_ids_logprob": _logprob_tokens,

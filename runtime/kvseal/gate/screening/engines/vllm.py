@@ -15,8 +15,10 @@ _TRANSFERS = each(refuse(TRANSFER), "kv_transfer_params ec_transfer_params")
 _EVERY_REQUEST: Rules = {
     **common.EVERY_REQUEST,
     **_TRANSFERS,
-    "vllm_xargs": object_of(_TRANSFERS, others=Fate.UNJUDGED),
-    "media_io_kwargs": refuse(common.MEDIA_SETTINGS),
+    "vllm_xargs": object_of(
+        {**_TRANSFERS, "session_id": refuse(common.CHOSEN_ID)}, others=Fate.UNJUDGED
+    ),
+    "media_io_kwargs": refuse(common.MEDIA_SETTINGS, unless=({},)),
     **each(refuse(common.PARTS), "mm_payload return_mm_kwargs prompt_embeds"),
 }
 
@@ -67,7 +69,7 @@ _TOKENIZE: Rules = {
 }
 _MESSAGES: Rules = {
     **_EVERY_REQUEST,
-    **messages.request(media=True),
+    **messages.request(media=True, skipped=("document", "search_result")),
     **keep("watermarking min_tokens"),
 }
 _RESPONSE: Rules = {
