@@ -3,8 +3,10 @@
 import argparse
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from kvseal.cli.gate import origin
+from kvseal.gate import origins
 from tests.gate.rig import started
 from tests.support.processes import eventually
 
@@ -71,10 +73,10 @@ def test_no_other_page_is_allowed_and_by_default_none_is(for_app, gate):
         rig.engine.reset()
 
 
-@pytest.mark.engine
 def test_a_star_allows_every_page():
-    with started("--allowed-origin=*") as gate:
-        assert preflight(gate, OTHER).headers[ALLOWED] == "*"
+    request, allowed = make_mocked_request("OPTIONS", "/", {"Origin": OTHER}), {origin("*")}
+    assert origins.reply_headers(request, allowed)[ALLOWED] == "*"
+    assert "POST" in origins.preflight_headers(request, allowed)["Access-Control-Allow-Methods"]
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ def string(value: Any, walk: Walk) -> str:
 def at_most(most: int, reason: str) -> Check:
     def check(value: Any, walk: Walk) -> int:
         try:  # as the engines do, which take "2" or 2.0 for 2
-            number = _INTEGER.validate_python(value)
+            number: int = _INTEGER.validate_python(value)
         except ValidationError:
             raise walk.invalid("must be an integer") from None
         if number > most:
