@@ -1,1 +1,1 @@
-from tests.state.rig import place  # noqa: F401
+from tests.state.rig import gpu, one_thread, place  # noqa: F401

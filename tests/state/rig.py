@@ -2,7 +2,6 @@
 
 import pickle
 import queue
-import threading
 from collections import Counter
 
 import pytest
@@ -12,13 +11,13 @@ from kvseal import Keyring
 from kvseal.core.boundary import tenant_label
 from kvseal.core.policy import Policy
 from kvseal.core.salt import Salt
-from kvseal.state import device
 from kvseal.state.file_acks import FileAcks
 from kvseal.state.ledger import Ledger
 from kvseal.state.plan import BlockChanges, StepPlan
 from kvseal.state.pools import IdSpace, PoolKind, PoolSpec
 from kvseal.state.salts import Holder
 from kvseal.state.snapshot import PolicySnapshot
+from tests.gpu.simulated import SimulatedGpu
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
@@ -90,28 +89,27 @@ class MessageAcks:
         return [counts[what] for counts in self._counts]
 
 
-class SimulatedGpu(device.Device):
-    """A device that takes a GPU's paths on CPU tensors. Its marks pass only while it `runs`."""
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads take longer to meet than these small tensors do."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
-    queues = True
 
-    def __init__(self):
-        super().__init__(torch.device("cpu"))
-        self.runs = threading.Event()
-        self.runs.set()
-
-    def mark(self):
-        runs = self.runs
-        return lambda: runs.wait(60)
+@pytest.fixture
+def gpu():
+    with (made := SimulatedGpu()).installed():
+        yield made
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=NO_GPU)])
-def place(request, monkeypatch):
+def place(request):
     """Where to make tensors."""
     if request.param == "simulated":
-        monkeypatch.setattr(device, "at", lambda _, gpu=SimulatedGpu(): gpu)  # noqa: B008
-        return "cpu"
-    return request.param
+        return request.getfixturevalue("gpu").place
+    return torch.device(request.param)
 
 
 class Books:

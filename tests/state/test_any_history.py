@@ -21,15 +21,15 @@ from hypothesis.stateful import (
 )
 
 from kvseal.core.policy import TenantPolicy
-from kvseal.state import device
 from kvseal.state.blocks import BlockLedger
 from kvseal.state.guard import RankGuard
+from kvseal.state.kernels.torch_checks import Checks
 from kvseal.state.ledger import Ledger
 from kvseal.state.pools import PoolKind
 from kvseal.state.salts import Holder
 from kvseal.state.scrubber import Scrubber
 from kvseal.state.snapshot import Cause
-from kvseal.state.tables import DeviceCheck, HostCheck
+from kvseal.state.tables import HostCheck
 from tests.state import rig
 from tests.state.small_engine import ROWS, Rank, Scheduler, Step
 
@@ -61,7 +61,7 @@ class Engine(RuleBasedStateMachine):
         self.supervisor, self.ledger = scheduler.supervisor, scheduler.ledger
         self.supervisor.follow(rig.snapshot(**self.policy))
         self.ranks = [Rank(acks.sender(0), self.specs)]
-        with mock.patch.object(device, "at", return_value=rig.SimulatedGpu()):
+        with rig.SimulatedGpu().installed():
             self.ranks.append(Rank(acks.sender(1), self.specs))
         self.running, self.in_flight, self.transfers = scheduler.running, deque(), []
         self.marks, self.names = {}, map(str, itertools.count())
@@ -222,8 +222,8 @@ def test_nor_does_any_of_many_more_histories_that_are_new_in_each_run():
     [
         (Scrubber, "zero", None),
         (RankGuard, "holds", True),
-        (HostCheck, "confine", None),
-        (DeviceCheck, "confine", None),
+        (HostCheck, "confine", []),
+        (Checks, "_confine_blocks", None),
         (BlockLedger, "wipe_null_block", None),
         (Ledger, "stale", (0, 0)),
     ],

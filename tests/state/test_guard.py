@@ -1,7 +1,8 @@
 """One rank, on each device: what it zeroes, what it finds, and what it tells the scheduler."""
 
 import random
-import threading
+from concurrent.futures import wait
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.state import device, file_acks, tables
 from kvseal.state.acks import Count
 from kvseal.state.guard import RankGuard
+from kvseal.state.kernels.torch_checks import SOUND, BlockTable, Checks, unpack
 from kvseal.state.owners import Owners
 from kvseal.state.plan import Finding, StepPlan
 from kvseal.state.pools import Pool
 from kvseal.state.rows import GRAIN, BatchRows
 from kvseal.state.table_guard import Table, TableGuard
-from kvseal.state.tables import DeviceCheck, HostCheck
+from kvseal.state.tables import HostCheck
 from tests.state import rig
 from tests.state.rig import plan
 
@@ -173,18 +175,29 @@ def test_on_a_gpu_a_step_is_ordered_on_the_stream_and_the_host_does_not_wait():
     assert not seen.any()
 
 
-def test_a_save_waits_for_its_own_steps_answer_and_not_for_later_ones(monkeypatch):
-    monkeypatch.setattr(device, "at", lambda _, gpu=rig.SimulatedGpu(): gpu)  # noqa: B008
-    rank = Rank("cpu")
-    gpu = rank.guard.device
-    first, second = threading.Event(), threading.Event()
-    for gpu.runs, step in ((first, FIRST), (second, plan(2))):
-        rank.table[1, 0] = 2 if step is FIRST else 3
+def test_a_save_waits_for_its_own_steps_answer_and_not_for_later_ones(gpu):
+    rank, pauses = Rank("cpu"), []
+    rank.table[1, 0] = 2
+    for step in (FIRST, plan(2)):
+        pauses.append(gpu.pause(gpu.model))
         rank.start(step)
-    threading.Timer(0.01, first.set).start()
-    assert not rank.guard.vouches_for(1)
+    with gpu.threads(1, "save") as saver:
+        vouched = saver.submit(rank.guard.vouches_for, 1)
+        pauses[0].open()
+        assert not vouched.result()
     assert not rank.guard._unread[2].done()
-    second.set()
+    pauses[1].open()
+
+
+def test_no_step_is_confirmed_after_one_whose_answer_could_not_be_read(gpu, monkeypatch):
+    monkeypatch.setattr(file_acks, "PATIENCE_SECONDS", 0)
+    rank = Rank("cpu")
+    with mock.patch.object(gpu, "download", side_effect=[RuntimeError, np.array([[SOUND]])]):
+        for step in (FIRST, plan(2)):
+            rank.start(step)
+        wait([rank.guard._reader.submit(int)])
+    with pytest.raises(KvsealError, match="did not confirm"):
+        rank.acks.collect(1)
 
 
 def test_pools_on_two_devices_are_refused():
@@ -197,7 +210,7 @@ def test_pools_on_two_devices_are_refused():
 def test_the_hosts_short_cut_agrees_with_looking_every_entry_up(place, monkeypatch):
     monkeypatch.setattr(tables, "SHORT", 10)  # so that there are rows of both kinds
     chance, owners, batch = random.Random(0), Owners(12), BatchRows(tables=1, rows=4)
-    host, whole = HostCheck(owners), DeviceCheck(owners, device.at(torch.device(place)))
+    host, whole = HostCheck(owners), Checks([owners], device.at(torch.device(place)))
     table, running, found_any = torch.zeros(4, 40, dtype=torch.int32), {}, 0
     entries, stopped = table.numpy(), []
     for step in range(1, 3000):
@@ -221,9 +234,11 @@ def test_the_hosts_short_cut_agrees_with_looking_every_entry_up(place, monkeypat
         batch.follow(this)
         (rows,) = batch.rows({name: row for row, (name, _, _) in running.items()})
         copy = table.to(place, copy=True)
-        wanted, found = list(whole.confine(copy, rows)()), host.confine(table, rows)
-        assert sorted(found() if found else []) == wanted
+        facts = np.array([[range(4), rows.owners, rows.starts, rows.stops]])[..., : rows.height]
+        [answers] = whole.confine_blocks([BlockTable(copy, min(rows.width, 40))], facts).tolist()
+        wanted = {row: unpack(answer) for row, answer in enumerate(answers) if answer != SOUND}
+        assert {row: (at, block) for row, at, block in sorted(host.confine(table, rows))} == wanted
         assert table[: rows.height].tolist() == copy[: rows.height].tolist()
-        stopped = [running.pop(row)[0] for row in {row for row, _, _ in wanted}]
+        stopped = [running.pop(row)[0] for row in wanted]
         found_any += bool(wanted)
     assert 100 < found_any < 1500

@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvseal.core.errors import ConfigError
+from kvseal.state import device
+from kvseal.state.kernels import choice
+from kvseal.transfer.channel import Channel
 from kvseal.transfer.layout import Layout
 from tests.state.rig import LAYOUTS
 
@@ -17,6 +19,22 @@ def layers(layout="LBHNC", split=1, dtype=torch.bfloat16, content=16, device="cp
     sizes = {"L": 2, "B": BLOCKS * split, "H": 3, "N": SIZE // split, "C": content}
     raw = torch.randn([sizes[axis] for axis in layout], device=device).to(dtype)
     return list(raw.permute([layout.index(axis) for axis in "LBHNC"]))
+
+
+def read(tensors, blocks, count=BLOCKS):
+    where = device.at(tensors[0].device)
+    pool = choice.copier(Layout(tensors, count).views, where)
+    rows = where.host_buffer(len(blocks), pool.block_bytes)
+    Channel(where, rows.numel()).read(pool, blocks, rows, where.mark())
+    where.synchronize()
+    return rows
+
+
+def write(tensors, blocks, rows):
+    where = device.at(tensors[0].device)
+    pool = choice.copier(Layout(tensors, BLOCKS).views, where)
+    Channel(where, rows.numel()).write(pool, blocks, rows, where.mark())
+    where.synchronize()
 
 
 def block(tensors, index, split=1):
@@ -31,16 +49,14 @@ def test_a_block_is_copied_whole_and_no_other_is_touched(layout, place):
         source, target = (layers(layout, split, dtype, content, place) for _ in range(2))
         expected = [block(target, index, split) for index in range(BLOCKS)]
         expected[1], expected[5] = block(source, 4, split), block(source, 2, split)
-        rows = Layout(source, BLOCKS).read([4, 2])()
-        Layout(target, BLOCKS).write([1, 5], rows)()
-        assert not rows.any()
+        write(target, [1, 5], read(source, [4, 2]))
         assert [block(target, index, split) for index in range(BLOCKS)] == expected
 
 
-def test_a_row_keeps_its_format():
-    tensors = torch.arange(16, dtype=torch.uint8).view(2, 2, 1, 2, 2)
+def test_a_row_keeps_its_format(place):
+    tensors = torch.arange(16, dtype=torch.uint8, device=place).view(2, 2, 1, 2, 2)
     pool = Layout(tensors, blocks=2)
-    assert pool.read([1])().tolist() == [[4, 5, 6, 7, 12, 13, 14, 15]]
+    assert read(tensors, [1], count=2).tolist() == [[4, 5, 6, 7, 12, 13, 14, 15]]
     assert pool.shape == "[(torch.uint8, 1, 2, 2, 3, 2, 1), (torch.uint8, 1, 2, 2, 3, 2, 1)]"
 
 
@@ -52,38 +68,3 @@ def test_layouts_that_order_a_block_differently_do_not_share_entries():
 def test_a_layout_that_is_not_known_is_refused(shape):
     with pytest.raises(ConfigError, match="does not know the KV layout"):
         Layout([torch.zeros(shape)], BLOCKS)
-
-
-class OutOfMemoryAtTheSecondLayer(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.made, self._layers = [], 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
-            self._layers += 1
-            if self._layers == 2:
-                raise torch.OutOfMemoryError
-        result = operation(*args, **kwargs or {})
-        if operation in (torch.ops.aten.empty.memory_format, torch.ops.aten.index.Tensor):
-            self.made.append(result)
-        return result
-
-
-@pytest.fixture
-def pool():
-    return Layout([torch.ones(4, 1, 2, 8) for _ in range(2)], blocks=4)
-
-
-def test_a_save_that_fails_half_way_leaves_no_copy(pool):
-    with OutOfMemoryAtTheSecondLayer() as device, pytest.raises(torch.OutOfMemoryError):
-        pool.read([1, 2])
-    assert [bool(copy.any()) for copy in device.made] == [False, False]
-
-
-def test_a_load_that_fails_half_way_leaves_no_copy(pool):
-    rows = pool.read([1, 2])()
-    assert rows.any()
-    with OutOfMemoryAtTheSecondLayer(), pytest.raises(torch.OutOfMemoryError):
-        pool.write([1, 2], rows)
-    assert not rows.any()

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from kvseal.state import slot_guard as slots
+from kvseal.state import device
+from kvseal.state.kernels import torch_checks as slots
+from kvseal.state.known_slots import KnownSlots
+from kvseal.state.owners import Owners
 from kvseal.state.plan import NOBODY, BlockChanges, StepPlan
 from kvseal.state.pools import Pool, PoolKind
 from kvseal.state.slot_guard import SlotGuard, Slots
@@ -18,13 +21,13 @@ SOUND = [[6, 7, 8, 3], [9, 9, 9, 9], [2, 3, 4, 5]]
 class Rank:
     """Blocks have two slots. Ticket 10 has the last row, and ticket 20 most of the first."""
 
-    def __init__(self, device):
+    def __init__(self, place):
         self.acks = rig.file_acks()
-        pool = Pool(rig.spec(6, block_size=2), [torch.ones(12, 4, device=device)])
+        pool = Pool(rig.spec(6, block_size=2), [torch.ones(12, 4, device=place)])
         self.guard = SlotGuard(self.acks.sender(0), [pool])
-        self.table = torch.tensor(SOUND, dtype=torch.int32, device=device)
-        self.rows = torch.tensor([2, 0], device=device)
-        self.written = torch.tensor([4, 5, 8], device=device)
+        self.table = torch.tensor(SOUND, dtype=torch.int32, device=place)
+        self.rows = torch.tensor([2, 0], device=place)
+        self.written = torch.tensor([4, 5, 8], device=place)
 
     def step(self, plan):
         """Returns the ticket, the block and its owner of each finding."""
@@ -55,7 +58,7 @@ def test_anothers_slot_is_taken_out_and_reported(rank, monkeypatch, column, left
 
 def test_rows_are_checked_together_only_while_that_pads_them_by_little():
     lengths = np.array([1 << 19, *[1 << 13] * 1000])
-    parts = [(part.start, part.stop) for part in slots._parts(lengths)]
+    parts = [(part[0], part[-1] + 1) for part in slots.parts(lengths)]
     assert parts == [(0, 2), (2, 514), (514, 1001)]
 
 
@@ -98,3 +101,61 @@ def test_each_kind_of_pool_is_checked_by_its_own_ids(place, pool, column, is_fin
         {(pool, 3)} if is_finding else set()
     )
     assert tables[pool][0, column] == 0
+
+
+def test_a_batch_of_no_requests_is_confirmed(rank):
+    none = np.empty(0, dtype=np.int64)
+    rank.guard.begin(plan(2))
+    rank.guard.check(none, none, [Slots(none, none, rank.table, rank.rows[:0], rank.written[:0])])
+    assert rank.acks.collect(2) == []
+
+
+def test_a_step_that_names_no_destinations_has_its_rows_checked(rank):
+    rank.table[0, 2], numbers = 4, np.array([[10, 20], [ACME, ZEPHYR], [4, 3], [0, 0]])
+    rank.guard.begin(plan(2))
+    rank.guard.check(*numbers[:2], [Slots(*numbers[2:], rank.table, rank.rows, rank.written[:0])])
+    assert [finding.ticket for finding in rank.acks.collect(2)] == [20]
+
+
+def test_destinations_that_belong_to_no_request_do_not_pass_unchecked(rank):
+    rank.written = torch.cat([rank.written, rank.written])
+    with pytest.raises(ValueError, match="not those of its batch"):
+        rank.step(plan(2))
+
+
+def test_a_row_that_passed_does_not_pass_for_another_owner(rank):
+    rank.rows = rank.rows.flip(0)
+    assert {ticket for ticket, _, _ in rank.step(plan(2))} == {10, 20}
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_hosts_short_cut_passes_just_what_the_full_check_would_leave_alone(size):
+    chance, owners = np.random.default_rng(size), Owners(16)
+    known, full = KnownSlots(owners, size), slots.Checks([owners], device.at(torch.device("cpu")))
+    table, passed = torch.zeros(4, 12, dtype=torch.int32), 0
+    entries, facts = table.numpy(), np.zeros((5, 4), dtype=np.int64)
+    owners.follow(BlockChanges(grants={block: 1 + block % 2 for block in range(1, 16)}), 0)
+    facts[0] = 1
+    for step in range(400):
+        row, luck = chance.integers(4), chance.random()
+        if luck < 0.05:
+            owners.follow(BlockChanges(grants={int(chance.integers(3, 16)): 1 + step % 2}), step)
+        elif luck < 0.1:
+            entries[row, chance.integers(12)] = chance.integers(-1, 17 * size)
+        elif luck < 0.3:  # its window moves, and what it has left may be nulled
+            facts[1, row] = chance.integers(3) * size
+            entries[row, : facts[1, row] * (step % 2)] = 0
+        elif luck < 0.35 or facts[2, row] == 12:
+            facts[:3, row] = 1 + step % 2, 0, chance.integers(facts[2, row] + 1) * (luck < 0.33)
+        else:
+            at, own = facts[2, row], np.flatnonzero(owners.by_block == facts[0, row])
+            entries[row, at] = entries[row, at - 1] + 1 if at % size else chance.choice(own) * size
+            facts[2, row] += 1
+        batch, before = chance.permutation(4)[:3], table.clone()
+        used = slots.SlotTable(table, torch.tensor(batch), torch.zeros(0, dtype=torch.int64), size)
+        is_sound = known.are_sound(used, facts[:, batch])
+        strays = full.confine_slots([used], facts[None, :, batch])[0, 0].numpy() != slots.SOUND
+        assert is_sound == (torch.equal(table, before) and not strays.any())
+        facts[2, batch[strays]] = 0
+        passed += is_sound
+    assert 200 < passed < 390

@@ -141,13 +141,13 @@ def test_a_save_of_a_block_that_has_changed_hands_is_dropped_even_if_it_came_bac
 
 
 def test_every_staging_buffer_is_zero_once_its_transfer_has_ended(bench, monkeypatch):
-    staged, staging, get_run = [], Layout.new_rows, bench.entries.get_run
+    staged, staging, get_run = [], Mover._new_rows, bench.entries.get_run
 
     def keep(*buffers):
         staged.extend(buffers)
         return buffers
 
-    monkeypatch.setattr(Layout, "new_rows", lambda *args: keep(staging(*args))[0])
+    monkeypatch.setattr(Mover, "_new_rows", lambda *args: keep(staging(*args))[0])
     monkeypatch.setattr(bench.entries, "get_run", lambda *args: keep(*get_run(*args)))
     _, worker = bench.worker()
     worker.save(bench.transfer(1))

@@ -3,22 +3,23 @@
 `TableGuard` and `SlotGuard` add the check of what the kernels will read, in its two forms.
 """
 
-import contextlib
-import functools
 import logging
 import math
 import secrets
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
-from kvseal.core.errors import ConfigError
+from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.state import device
 from kvseal.state.acks import AckSender, Count
+from kvseal.state.device import Event
+from kvseal.state.kernels.torch_checks import SOUND, unpack
 from kvseal.state.owners import Numbers, Owners
 from kvseal.state.plan import BlockChanges, Finding, Lease, StepPlan
 from kvseal.state.pools import Pool, spaces_of
@@ -28,8 +29,8 @@ log = logging.getLogger(__name__)
 
 AUDIT_SECONDS = 1.0
 
-# An entry that its request would have used, and that is not its own: its row, column and block.
-Stray = tuple[int, int, int]
+# An entry that a request would have used, and is not its own: the ticket, pool, column and block.
+Stray = tuple[int, int, int, int]
 # On a GPU, the call waits for the answer.
 Strays = Callable[[], Iterable[Stray]]
 
@@ -41,7 +42,7 @@ class _Answer:
     step: int
     held_data: list[torch.Tensor] = field(default_factory=list)
     still_hold_data: list[torch.Tensor] = field(default_factory=list)
-    strays: list[tuple[int, Numbers, Strays]] = field(default_factory=list)
+    strays: list[Strays] = field(default_factory=list)
 
 
 class RankGuard:
@@ -62,12 +63,14 @@ class RankGuard:
             layers = {id(one): one for p in pools if p.spec.space == space for one in p.layers}
             self.scrubbers[space.name] = Scrubber(list(layers.values()), space.size)
             self._owners[space.name] = Owners(space.size)
+        self._lent: dict[str, deque[tuple[list[int], Event]]] = {s: deque() for s in self._owners}
         self._acks = acks
         self._clock = clock
         self._next_audit = dict.fromkeys(self.scrubbers, clock())
         self._last_finding = -math.inf
         # Reading a GPU's answer means waiting for it, which the model's thread must never do.
-        self._reader = ThreadPoolExecutor(1, "kvseal-guard") if self.device.queues else None
+        self._reader = self.device.threads(1, "kvseal-guard") if self.device.queues else None
+        self._reading, self._is_unreadable = self.device.side_stream(), False
         self._unread: weakref.WeakValueDictionary[int, Future[None]] = weakref.WeakValueDictionary()
 
     def begin(self, plan: StepPlan) -> None:
@@ -100,6 +103,10 @@ class RankGuard:
         """Whether these blocks have stayed the lease's owner's since its step."""
         return self._owners_in(pool).holds(lease, blocks)
 
+    def lend(self, pool: int, blocks: list[int], until: Event) -> None:
+        """Note that another stream is copying these blocks. Their next scrub comes after that."""
+        self._still_lent(self.specs[pool].space.name).append((blocks, until))
+
     def vouches_for(self, step: int) -> bool:
         """Whether no violation can have spoiled what a step computed. It waits for its answer."""
         if posted := self._unread.get(step):
@@ -114,9 +121,16 @@ class RankGuard:
     def _owners_in(self, pool: int) -> Owners:
         return self._owners[self.specs[pool].space.name]
 
-    def _found(self, pool: int, tickets: Numbers, strays: Strays) -> None:
-        """Add to the step's answer. `tickets` has one for each row."""
-        self._answer.strays.append((pool, tickets, strays))
+    def _found(self, strays: Strays) -> None:
+        self._answer.strays.append(strays)
+
+    def _read(self, tickets: Numbers, answers: torch.Tensor) -> list[Stray]:
+        """The strays in a kernel's answers, which are by pool first and by request last."""
+        numbers = self.device.download(answers)
+        if numbers.max() == SOUND:
+            return []
+        places = zip(*(numbers != SOUND).nonzero(), strict=True)
+        return [(int(tickets[at[-1]]), int(at[0]), *unpack(int(numbers[at]))) for at in places]
 
     def _checked(self) -> None:
         self._acks.count(Count.CHECKS)
@@ -127,24 +141,39 @@ class RankGuard:
         if self._clock() >= self._next_audit[space]:
             audited.append(secrets.choice(changes.scrub))
             self._next_audit[space] = self._clock() + AUDIT_SECONDS
-        self._answer.held_data += map(scrubber.holds_data, changes.witness)
+        if lent := self._still_lent(space):
+            going = set(changes.scrub)
+            for blocks, until in lent:
+                if not going.isdisjoint(blocks):
+                    self.device.follow(until)
+        if changes.witness:
+            self._answer.held_data.append(scrubber.holds_data(changes.witness))
         scrubber.zero(changes.scrub)
-        self._answer.still_hold_data += map(scrubber.holds_data, audited)
+        if audited:
+            self._answer.still_hold_data.append(scrubber.holds_data(audited))
 
-    def _post_once(self, wait: Callable[[], None], answer: _Answer) -> None:
-        wait()
-        with self._side_stream:
+    def _still_lent(self, space: str) -> deque[tuple[list[int], Event]]:
+        lent = self._lent[space]
+        while lent and lent[0][1].query():
+            lent.popleft()
+        return lent
+
+    def _post_once(self, checked: Event, answer: _Answer) -> None:
+        """Confirming a step confirms all before it, so none is confirmed after one that failed."""
+        if self._is_unreadable:
+            raise KvsealError("an earlier step's check could not be read back")
+        self._is_unreadable = True
+        checked.synchronize()
+        with self._reading():
             self._post(answer)
-
-    @functools.cached_property
-    def _side_stream(self) -> contextlib.AbstractContextManager[object]:
-        return self.device.side_stream()
+        self._is_unreadable = False
 
     def _post(self, answer: _Answer) -> None:
-        if any(answer.held_data):
+        if answer.held_data and any(self.device.download(one).any() for one in answer.held_data):
             self._acks.count(Count.WITNESSED)
-        for failed in answer.still_hold_data:
-            self._acks.count(Count.FAILED_AUDITS if failed else Count.AUDITS)
+        for flags in answer.still_hold_data:
+            for failed in self.device.download(flags):
+                self._acks.count(Count.FAILED_AUDITS if failed else Count.AUDITS)
         findings = self._findings(answer) if answer.strays else []
         if findings:
             self._last_finding = answer.step
@@ -152,14 +181,10 @@ class RankGuard:
 
     def _findings(self, answer: _Answer) -> list[Finding]:
         """One for each request and pool: the last, since blocks are given up from the front."""
-        last = {
-            (pool, row, int(tickets[row])): (column, block)
-            for pool, tickets, strays in answer.strays
-            for row, column, block in strays()
-        }
+        last = {stray[:2]: stray for strays in answer.strays for stray in strays()}
         return [
             Finding(ticket, pool, column, block, self._owners_in(pool).of(block))
-            for (pool, _, ticket), (column, block) in last.items()
+            for ticket, pool, column, block in last.values()
         ]
 
 

@@ -1,15 +1,12 @@
 """A rank's copies of who owns each block of an id space: on the host, and on a device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from kvseal.state.device import Device
+from kvseal.state.device import Numbers as Numbers
 from kvseal.state.plan import NOBODY, BlockChanges, Lease
-
-Numbers = NDArray[np.int64]
 
 
 class Owners:
@@ -42,16 +39,25 @@ class Owners:
 
 
 class DeviceOwners:
-    """The copy on a device, which follows the host's. Nothing here waits for that device."""
+    """The copy on a device, of each pool's owners. A check brings it up to date as it begins."""
 
-    def __init__(self, owners: Owners, device: Device) -> None:
-        self._device = device
-        self._by_block = device.upload(owners.by_block)
-        owners.listeners.append(self._follow)
+    def __init__(self, by_pool: Sequence[Owners], device: Device) -> None:
+        spaces = list(dict.fromkeys(by_pool))
+        sizes = [len(owners.by_block) for owners in spaces]
+        self.whole = device.upload(np.concatenate([owners.by_block for owners in spaces]))
+        parts = dict(zip(spaces, self.whole.split_with_sizes(sizes), strict=True))
+        self.by_pool = [parts[owners] for owners in by_pool]
+        self._changes: dict[int, dict[int, int]] = {}
+        for owners, part in parts.items():
+            changes = self._changes[int(part.storage_offset())] = {}
+            owners.listeners.append(changes.update)
 
-    def of(self, blocks: torch.Tensor) -> torch.Tensor:
-        return self._by_block[blocks.clamp(0, len(self._by_block) - 1)]
-
-    def _follow(self, changed: Mapping[int, int]) -> None:
-        index, owners = self._device.upload([list(changed), list(changed.values())])
-        self._by_block.index_copy_(0, index, owners)
+    def take_changes(self) -> list[int]:
+        """The places in `whole` that are out of date, and then as many new owners."""
+        places: list[int] = []
+        owners: list[int] = []
+        for start, changes in self._changes.items():
+            places += map(start.__add__, changes) if start else changes
+            owners += changes.values()
+            changes.clear()
+        return places + owners

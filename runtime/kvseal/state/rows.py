@@ -50,6 +50,8 @@ class BatchRows:
 
     def __init__(self, tables: int, rows: int) -> None:
         self.tickets, self._owners = np.full((2, rows), NO_REQUEST, dtype=np.int64)
+        self.in_use: Numbers = np.empty(0, dtype=np.int64)
+        """The rows that have a request."""
         self._tables = [Rows(self._owners) for _ in range(tables)]
         self._no_spans = (0, 0) * tables
         self._numbers: dict[str, tuple[int, int]] = {}
@@ -96,6 +98,7 @@ class BatchRows:
                 spans[row] = self._spans.get(request_id, self._no_spans)
         self._placed = dict(placed)
         self._came_or_went.clear()
+        self.in_use = np.fromiter(placed.values(), np.int64, len(placed))
         height = max(placed.values(), default=-1) + 1
         for rows in self._tables:
             rows.height = height

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from kvseal.core.errors import ConfigError
 from kvseal.state import device
+from kvseal.state.kernels import choice
+from kvseal.state.kernels.torch_blocks import in_words
 
 
 class _Lane(NamedTuple):
@@ -25,18 +27,19 @@ class Scrubber:
     """Zeroes blocks of one id space. A layer's first dimension counts blocks, or their parts.
 
     It zeroes memory and not values, so it covers any dtype, the padding within a block, and layers
-    that overlay each other. On a GPU its work is queued on the current stream, with no waiting.
+    that overlay each other. On a GPU it is one launch on the current stream, with no waiting.
     """
 
     def __init__(self, layers: Sequence[torch.Tensor], blocks: int) -> None:
         self._device = device.at(layers[0].device if layers else torch.device("cpu"))
         self.blocks = blocks
         memory = {layer.untyped_storage().data_ptr(): _bytes_under(layer) for layer in layers}
+        self._lanes = list(_lanes(layers, blocks))
         # Each is [lanes, blocks, bytes]. An engine's pool usually makes just one.
-        self._spans = list(_spans(list(_lanes(layers, blocks)), memory, blocks))
-        self._words = list(map(_in_words, self._spans))
+        self._spans = list(_spans(self._lanes, memory, blocks))
+        self._zeroer = choice.zeroer([span.transpose(0, 1) for span in self._spans], self._device)
         self._zero: Callable[[list[int]], None]
-        self._zero = self._zero_on_device if self._device.queues else self._zero_on_host
+        self._zero = self._zeroer.zero if self._device.queues else self._zero_on_host
 
     def zero(self, blocks: list[int]) -> None:
         if blocks:
@@ -44,24 +47,18 @@ class Scrubber:
 
     def zero_all(self) -> None:
         for span in self._spans:
-            span.zero_()
+            self._device.launch(span.zero_)
 
-    def holds_data(self, block: int) -> torch.Tensor:
-        """One flag, on the pool's device, so that the caller chooses when to wait for it."""
-        flags = [span[:, block].any() for span in self._spans]
-        return torch.stack(flags).any() if flags else torch.tensor(False)
+    def holds_data(self, blocks: list[int]) -> torch.Tensor:
+        """A flag for each, on the pool's device, so that the caller chooses when to wait."""
+        return self._zeroer.holds_data(blocks)
 
-    def adopt(self, zero: Callable[[list[int]], None]) -> bool:
-        """Use an engine's own zeroer if it proves to cover a block. The pool must be unused."""
-        last = self.blocks - 1
-        for span in self._spans:
-            span[:, last] = 0xFF
-        zero([last])
-        if covered := not self.holds_data(last):
-            self._zero = zero
-        else:
-            self.zero([last])
-        return covered
+    def covers(self, layer: torch.Tensor) -> bool:
+        """Whether each of a tensor's blocks lies inside the memory that is zeroed for it."""
+        return all(
+            any(_holds(lane, piece, length) for lane in self._lanes)
+            for piece, length in _pieces(layer, self.blocks)
+        )
 
     def _zero_on_host(self, blocks: list[int]) -> None:
         # Lane by lane and upwards, so that the CPU's prefetcher can follow. NumPy does that in one
@@ -72,17 +69,7 @@ class Scrubber:
 
     @functools.cached_property
     def _arrays(self) -> list[tuple[NDArray[np.int64], NDArray[Any]]]:
-        return [(np.arange(len(span))[:, None], span.numpy()) for span in self._words]
-
-    def _zero_on_device(self, blocks: list[int]) -> None:
-        index = self._device.upload(blocks)
-        for span in self._words:
-            span.index_fill_(1, index, 0)
-
-
-def _in_words(span: torch.Tensor) -> torch.Tensor:
-    aligned = not any(n % 8 for n in (span.storage_offset(), *span.stride()[:2]))
-    return span.view(torch.int64) if aligned else span
+        return [(np.arange(len(span))[:, None], in_words(span)[0].numpy()) for span in self._spans]
 
 
 def _bytes_under(layer: torch.Tensor) -> torch.Tensor:
@@ -106,11 +93,16 @@ def _pieces(layer: torch.Tensor, blocks: int) -> Iterator[tuple[_Lane, int]]:
         yield _Lane(layer.untyped_storage().data_ptr(), start, width * item), length * item
 
 
+def _holds(lane: _Lane, piece: _Lane, length: int) -> bool:
+    is_inside = lane.start <= piece.start <= lane.start + lane.width - length
+    return is_inside and (piece.storage, piece.width) == (lane.storage, lane.width)
+
+
 def _lanes(layers: Iterable[torch.Tensor], blocks: int) -> Iterator[_Lane]:
     lane = None
     for piece, length in sorted(piece for layer in layers for piece in _pieces(layer, blocks)):
         if lane and piece.storage == lane.storage:
-            if piece.width == lane.width and piece.start + length <= lane.start + lane.width:
+            if _holds(lane, piece, length):
                 continue
             if piece.start < lane.start + blocks * lane.width:
                 raise ConfigError(

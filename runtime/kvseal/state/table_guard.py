@@ -1,5 +1,6 @@
 """The guard for an engine that keeps a table of block ids for each pool, with a row a request."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 from kvseal.core.errors import ConfigError
 from kvseal.state import device
 from kvseal.state.acks import AckSender
-from kvseal.state.guard import RankGuard, Strays
+from kvseal.state.guard import RankGuard
+from kvseal.state.kernels import choice
+from kvseal.state.kernels.torch_checks import BlockTable
 from kvseal.state.plan import StepPlan
 from kvseal.state.pools import NULL_BLOCK, Pool
 from kvseal.state.rows import BatchRows, Rows
-from kvseal.state.tables import DeviceCheck, HostCheck
+from kvseal.state.tables import At, HostCheck
 
 
 class Table(NamedTuple):
@@ -37,29 +40,38 @@ class TableGuard(RankGuard):
         if len(tables) < len(pools):
             raise ConfigError("this model is refused: a worker has too few block tables to check")
         self._rows = BatchRows(len(pools), len(tables[0].blocks) if pools else 0)
-        self._checks: list[DeviceCheck | HostCheck] = []
-        for pool, table in enumerate(tables[: len(pools)]):
-            owners, where = self._owners_in(pool), device.at(table.blocks.device)
-            self._checks.append(DeviceCheck(owners, where) if where.queues else HostCheck(owners))
+        owners = [self._owners_in(pool) for pool in range(len(pools))]
+        # vLLM's older runner keeps its tables on the host, even beside a GPU.
+        is_queued = bool(pools) and device.at(tables[0].blocks.device).queues
+        self._on_device = choice.checks(owners, self.device) if is_queued else None
+        self._on_host = [] if is_queued else list(map(HostCheck, owners))
 
     def begin(self, plan: StepPlan) -> None:
         super().begin(plan)
-        if self._checks:  # a model with no KV pool has no table
+        if self.specs:  # a model with no KV pool has no table
             self._rows.follow(plan)
 
     def check(self, rows: Mapping[str, int], tables: Sequence[Table]) -> None:
         """Point each foreign entry at the null block. `rows` gives each request's row."""
-        for pool, facts in enumerate(self._rows.rows(rows) if self._checks else ()):
+        by_pool = self._rows.rows(rows) if self.specs else []
+        if self._on_device and rows:
+            used, pairs = self._rows.in_use, zip(tables, by_pool, strict=False)
+            checked = [BlockTable(t.blocks, min(one.width, t.blocks.size(1))) for t, one in pairs]
+            facts = [(used, one.owners[used], one.starts[used], one.stops[used]) for one in by_pool]
+            answers = self._on_device.confine_blocks(checked, np.array(facts))
+            self._found(functools.partial(self._read, self._rows.tickets[used], answers))
+        for pool, one in enumerate(by_pool):
             blocks, lengths = tables[pool]
-            for strays in (self._checks[pool].confine(blocks, facts), _cut_short(lengths, facts)):
-                if strays:
-                    self._found(pool, self._rows.tickets.copy(), strays)
+            strays = self._on_host[pool].confine(blocks, one) if self._on_host else []
+            if strays := strays + _cut_short(lengths, one):
+                tickets = self._rows.tickets.tolist()
+                self._found([(tickets[row], pool, at, block) for row, at, block in strays].copy)
         self._checked()
 
 
-def _cut_short(lengths: NDArray[np.int32], rows: Rows) -> Strays | None:
+def _cut_short(lengths: NDArray[np.int32], rows: Rows) -> list[At]:
     """The rows that the rank takes to end early. Its kernels may find old ids past that end."""
     if lengths.tobytes() == rows.stops.tobytes():
-        return None
+        return []
     short = (lengths < rows.stops).nonzero()[0].tolist()
-    return [(row, int(rows.stops[row]) - 1, NULL_BLOCK) for row in short].copy if short else None
+    return [(row, int(rows.stops[row]) - 1, NULL_BLOCK) for row in short]

@@ -1,4 +1,4 @@
-"""Checks a block table, which a rank's kernels are about to follow, against the blocks' owners.
+"""Checks a block table on the host, which a rank's kernels are about to follow, by its owners.
 
 Each entry that is not its row's own is pointed at the null block before a kernel can read it. Most
 are litter that an earlier request left. A stray is one that the row's request would have used.
@@ -13,40 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvseal.state.device import Device
-from kvseal.state.guard import Stray, Strays
-from kvseal.state.owners import DeviceOwners, Numbers, Owners
+from kvseal.state.kernels.torch_checks import would_be_used
+from kvseal.state.owners import Owners
 from kvseal.state.pools import NULL_BLOCK
 from kvseal.state.rows import Entry, Rows
 
 # A row with no more blocks is quicker to go through than NumPy is to start, with cold caches.
 SHORT = 64
-
-
-class DeviceCheck:
-    """One comparison of the whole table, queued on the device's stream with no waiting."""
-
-    def __init__(self, owners: Owners, device: Device) -> None:
-        self._device = device
-        self._owners = DeviceOwners(owners, device)
-        self._rows: Numbers = np.empty(0, dtype=np.int64)
-
-    def confine(self, table: torch.Tensor, rows: Rows) -> Strays:
-        used = table[: rows.height, : rows.width]
-        facts = np.stack([rows.owners, rows.starts, rows.stops])[:, : rows.height, None]
-        if not np.array_equal(facts[0], self._rows):
-            self._rows, self._by_row = facts[0], self._device.upload(facts[0])
-        blocks = used.clone()
-        foreign = self._owners.of(blocks) != self._by_row
-        used.masked_fill_(foreign, NULL_BLOCK)
-
-        def strays() -> Iterable[Stray]:
-            starts, stops = self._device.upload(facts[1:])
-            columns = torch.arange(blocks.size(1), device=blocks.device)
-            at = (foreign & _would_be_used(blocks, columns, starts, stops)).nonzero(as_tuple=True)
-            return zip(at[0].tolist(), at[1].tolist(), blocks[at].tolist(), strict=True)
-
-        return strays
+# A stray's row, column and block.
+At = tuple[int, int, int]
 
 
 class HostCheck:
@@ -68,7 +43,7 @@ class HostCheck:
     def _note_changes(self, blocks: Mapping[int, int]) -> None:
         self._changed_hands += filter(self._views[1].__getitem__, blocks)
 
-    def confine(self, table: torch.Tensor, rows: Rows) -> Strays | None:
+    def confine(self, table: torch.Tensor, rows: Rows) -> list[At]:
         doubt: set[int] = set()
         if (layout := (table.data_ptr(), rows.width)) != self._layout:
             self._layout = layout
@@ -86,7 +61,7 @@ class HostCheck:
         strays = self._look_up(sorted(doubt), rows) if doubt else []
         if self._changed_hands and (holders := self._holding_what_changed_hands(appended, doubt)):
             strays += self._look_up(holders, rows)
-        return strays.copy if strays else None
+        return strays
 
     def _start_over(self, entries: Any) -> None:
         self._entries = entries
@@ -122,11 +97,11 @@ class HostCheck:
             else:
                 doubt.add(row)
 
-    def _look_up(self, which: list[int], rows: Rows) -> list[Stray]:
+    def _look_up(self, which: list[int], rows: Rows) -> list[At]:
         blocks = self._entries[which]
         owners, starts, stops = (one[which, None] for one in (rows.owners, rows.starts, rows.stops))
         foreign = self._by_block.take(blocks, mode="clip") != owners
-        at = (foreign & _would_be_used(blocks, np.arange(blocks.shape[1]), starts, stops)).nonzero()
+        at = (foreign & would_be_used(blocks, np.arange(blocks.shape[1]), starts, stops)).nonzero()
         strays = [(which[n], int(column), int(blocks[n, column])) for n, column in np.transpose(at)]
         blocks[foreign] = NULL_BLOCK
         self._entries[which] = blocks
@@ -155,8 +130,3 @@ class HostCheck:
 
     def _passed_in(self, which: Iterable[int]) -> Any:
         return np.frombuffer(b"".join(self._passed[row] for row in which), dtype=np.int32)
-
-
-def _would_be_used(blocks: Any, columns: Any, starts: Any, stops: Any) -> Any:
-    """Which entries a request would use. Null ones count too: two requests could meet there."""
-    return (columns < stops) & ((blocks != NULL_BLOCK) | (columns >= starts))

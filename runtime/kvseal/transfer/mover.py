@@ -1,23 +1,26 @@
 """A rank's half of a transfer: it moves blocks, while other threads seal and talk to the store.
 
-Only the model's thread touches a pool, and only if the blocks' lease still stands. A save is
-copied out in the step that asks for it, and a load is copied in before it is reported. So a slow
-store can never seal, or overwrite, a block that has since gone to someone else.
+Only the model's thread asks for a copy, and only if the blocks' lease still stands. The guard then
+puts their next scrub after that copy. So a slow store or a slow stream can never seal, or
+overwrite, a block that has since gone to someone else.
 """
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
+from kvseal.state.device import Event
 from kvseal.state.guard import RankGuard
+from kvseal.state.kernels import choice
+from kvseal.state.pools import PoolKind
+from kvseal.transfer.channel import Channel
 from kvseal.transfer.layout import Layout
 from kvseal.transfer.plan import Transfer
-from kvseal.transfer.staging import Staging
 from kvseal.transfer.store import BlockStore, count_dropped
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,9 @@ class _Load:
     """All of one request's loads, which work or fail together."""
 
     deadline: float
+    scrubbed: Event
+    """When the model's stream has done with what the blocks held before."""
+    written: Event | None = None
     batches: deque[tuple[Transfer, Future[torch.Tensor | None]]] = field(default_factory=deque)
 
 
@@ -46,30 +52,42 @@ class Mover:
         stores: Sequence[BlockStore],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._guard, self._layouts, self._stores = guard, layouts, stores
+        self._guard, self._device, self._stores = guard, guard.device, stores
+        self._pools = [choice.copier(layout.views, self._device) for layout in layouts]
+        sizes = [store.batch * store.block_bytes for store in stores]
+        self.loading = Channel(self._device, max(sizes))
+        # The model waits for a checkpoint's copy, which therefore stands in line behind no other.
+        lines = [spec.kind is PoolKind.CHECKPOINT for spec in guard.specs]
+        largest = dict(sorted(zip(lines, sizes, strict=True)))
+        channels = {line: Channel(self._device, size) for line, size in largest.items()}
+        self.saving = [channels[line] for line in lines]
         self._clock = clock
         self._loads: dict[str, _Load] = {}
         self._saves: deque[tuple[int, Future[None]]] = deque()
         self._backlog = 0
         self._closed = False
-        self._staging = Staging()
-        self._readers = ThreadPoolExecutor(2, "kvseal-load")
-        self._writer = ThreadPoolExecutor(1, "kvseal-save")
+        self._wiper = self._device.threads(1, "kvseal-staging")
+        self._readers = self._device.threads(2, "kvseal-load")
+        self._writer = self._device.threads(1, "kvseal-save")
 
     def save(self, transfers: Iterable[Transfer]) -> None:
         """Copy a step's saves out. Call it in that step, after the forward pass."""
+        computed = self._device.mark()
         for transfer in transfers:
             self._retire_saves()
             reason = None if self._holds(transfer) else "lease"
             for batch in self._batches(transfer):
                 # Nothing after a gap could be loaded, so one dropped batch takes the rest with it.
-                if reason := reason or self._stage(batch):
+                if reason := reason or self._stage(batch, computed):
                     count_dropped(batch.salt, reason, len(batch.blocks))
             self._writer.submit(self._guard.save_ended)
 
     def start_loads(self, transfers: Iterable[Transfer]) -> None:
+        """Call it in the step that grants their blocks, after that step's scrub."""
+        deadline, scrubbed = self._clock() + STALL_SECONDS, self._device.mark()
         for transfer in transfers:
-            load = self._loads.setdefault(transfer.request_id, _Load(self._clock() + STALL_SECONDS))
+            load = self._loads.setdefault(transfer.request_id, _Load(deadline, scrubbed))
+            load.scrubbed = scrubbed
             for batch in self._batches(transfer):
                 load.batches.append((batch, self._readers.submit(self._open, batch)))
 
@@ -80,7 +98,14 @@ class Mover:
             if (worked := self._advance(load)) is not None:
                 ended[request_id] = worked
                 _discard(self._loads.pop(request_id))
+                if load.written and not worked:  # the engine now computes into the same blocks
+                    self._device.follow(load.written)
         return ended
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether a load is still waiting for the store."""
+        return any(not one.done() for load in self._loads.values() for _, one in load.batches)
 
     def close(self) -> None:
         """Stop. Waiting saves are not sent, and their copies are zeroed."""
@@ -89,7 +114,7 @@ class Mover:
             _discard(load)
         self._readers.shutdown(wait=False)
         self._writer.shutdown(wait=False)
-        self._staging.close()
+        self._wiper.shutdown(wait=False)
 
     def _holds(self, transfer: Transfer) -> bool:
         return self._guard.holds(transfer.pool, transfer.lease, transfer.blocks)
@@ -103,17 +128,23 @@ class Mover:
             self._backlog -= size
             _log_failure("save", saved)
 
-    def _stage(self, batch: Transfer) -> str | None:
-        """Copy a batch out for the writer. Returns why it could not."""
-        layout = self._layouts[batch.pool]
-        size = len(batch.blocks) * layout.block_bytes
+    def _stage(self, batch: Transfer, computed: Event) -> str | None:
+        """Have a batch copied out for the writer. Returns why it could not be."""
+        pool, channel = self._pools[batch.pool], self.saving[batch.pool]
+        size = len(batch.blocks) * pool.block_bytes
         if self._backlog + size > BACKLOG_BYTES:
             return "backlog"
+        rows = self._new_rows(batch)
         try:
-            rows = layout.read(batch.blocks)
+            gathered = channel.read(pool, batch.blocks, rows, computed)
         except torch.OutOfMemoryError:
+            self._wipe_after(rows, channel.mark())
             return "memory"
-        self._saves.append((size, self._writer.submit(self._seal, batch, rows)))
+        if self._guard.specs[batch.pool].kind is PoolKind.CHECKPOINT:
+            self._device.follow(gathered)  # the next step may carry on in the same block
+        else:
+            self._guard.lend(batch.pool, batch.blocks, gathered)
+        self._saves.append((size, self._writer.submit(self._seal, batch, rows, channel.mark())))
         self._backlog += size
         return None
 
@@ -124,20 +155,32 @@ class Mover:
                 return False
             if not self._holds(batch):
                 return False
+            load.batches.popleft()
             try:
-                self._staging.wipe(self._layouts[batch.pool].write(batch.blocks, rows))
+                self.loading.write(self._pools[batch.pool], batch.blocks, rows, load.scrubbed)
             except torch.OutOfMemoryError:
                 log.warning("dropped a load: the device has no memory to stage it")
                 return False
-            load.batches.popleft()
+            finally:
+                load.written = self.loading.mark()
+                self._guard.lend(batch.pool, batch.blocks, load.written)
+                self._wipe_after(rows, load.written)
             load.deadline = self._clock() + STALL_SECONDS
         if not load.batches:
-            return True
+            return True if load.written is None or load.written.query() else None
         return None if self._clock() < load.deadline else False
 
-    def _seal(self, batch: Transfer, copied: Callable[[], torch.Tensor]) -> None:
-        rows, sent = copied().numpy(), False
+    def _new_rows(self, batch: Transfer) -> torch.Tensor:
+        return self._device.host_buffer(len(batch.blocks), self._pools[batch.pool].block_bytes)
+
+    def _wipe_after(self, rows: torch.Tensor, copied: Event) -> None:
+        self._wiper.submit(copied.synchronize)
+        self._wiper.submit(rows.zero_)
+
+    def _seal(self, batch: Transfer, staged: torch.Tensor, copied: Event) -> None:
+        rows, sent = staged.numpy(), False
         try:
+            copied.synchronize()
             if not self._guard.vouches_for(batch.lease.step):
                 count_dropped(batch.salt, "violation", len(batch.blocks))
             elif sent := not self._closed:
@@ -147,7 +190,7 @@ class Mover:
                 rows.fill(0)
 
     def _open(self, batch: Transfer) -> torch.Tensor | None:
-        rows = self._layouts[batch.pool].new_rows(len(batch.blocks))
+        rows = self._new_rows(batch)
         loaded = self._stores[batch.pool].load(batch.salt, batch.fingerprints, list(rows.numpy()))
         if loaded == len(rows):
             return rows

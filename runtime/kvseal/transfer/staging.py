@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -14,31 +14,19 @@ from kvseal.state.snapshot import NOTHING_ALLOWED, ORDERED, PolicySnapshot
 from kvseal.transfer.store import Bytes
 
 
-class Staging:
-    """Zeroes each piece after its transfer, on a thread that no step or store holds up."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "kvseal-staging")
-
-    def wipe(self, zero: Callable[[], object]) -> Future[object]:
-        return self._thread.submit(zero)
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
-
-
-class PagedStaging(Staging):
+class PagedStaging:
     """Staging in an engine's own pool of pages, which is `by_page` as bytes. Thread-safe.
 
     A page stays for as long as its request waits, so a purge must know whose each is.
     """
 
     def __init__(self, by_page: torch.Tensor) -> None:
-        super().__init__()
         self.by_page = by_page
         self._scrubber = Scrubber([by_page], len(by_page))
+        # No step or store holds this thread up.
+        self._thread = ThreadPoolExecutor(1, "kvseal-staging")
         self._lock = threading.Lock()
-        self._zeroing: deque[tuple[set[int], Future[object]]] = deque()
+        self._zeroing: deque[tuple[set[int], Future[None]]] = deque()
         self._in_use: set[int] = set()
         self._stale: set[int] = set()
         self._loaded_for: dict[int, Holder] = {}
@@ -54,7 +42,7 @@ class PagedStaging(Staging):
 
     def give_back(self, pages: list[int]) -> None:
         with self._lock:
-            self._zeroing.append((set(pages), self.wipe(lambda: self._scrubber.zero(pages))))
+            self._zeroing.append((set(pages), self._thread.submit(self._scrubber.zero, pages)))
 
     def targets(self, pages: Iterable[int]) -> list[Bytes]:
         return [self.by_page[page].numpy() for page in pages]

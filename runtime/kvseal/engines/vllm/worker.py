@@ -36,9 +36,6 @@ class Hooks:
         )
         pools = _pools(runner, specs)
         self.guard = guard = TableGuard(acks.sender(worker.rank), pools, self._read(runner)[1])
-        for scrubber in guard.scrubbers.values() if guard.device.queues else ():
-            if not scrubber.adopt(_zeroer(runner)):
-                log.info("vLLM's zeroer does not cover a whole block, so torch does the scrubbing")
         guard.zero_all()
         if has_kv_transfer_group():
             get_kv_transfer_group().bind_guard(guard)
@@ -105,12 +102,3 @@ def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:
     account_for({"kv_cache": states}, runner.kv_caches, {})
     account_for({"runner": runner}, runner.kv_caches, REVIEWED)
     return [Pool(spec, runner.kv_caches) for spec in specs]
-
-
-def _zeroer(runner: Any) -> Callable[[list[int]], None]:
-    """vLLM's own kernel, which zeroes all layers in one launch."""
-    if not hasattr(runner, "_init_kv_zero_meta"):
-        return lambda _: None
-    runner._init_kv_zero_meta()
-    zeroer = getattr(runner, "kv_block_zeroer", None) or runner._kv_block_zeroer
-    return zeroer.zero_block_ids  # type: ignore[no-any-return]

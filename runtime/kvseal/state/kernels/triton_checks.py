@@ -1,0 +1,176 @@
+"""The checks of a rank's tables, in Triton: one upload and two launches, whatever the pools.
+
+The first launch brings the owners up to date. In the second, a program takes one request's row of
+one pool. All that they are told is in one array, addresses included, so no kernel is compiled anew
+after the proof:
+
+    the owners' changes | a header for each pool | the facts | the answers
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvseal.state.device import Numbers
+from kvseal.state.kernels import torch_checks
+from kvseal.state.kernels.torch_checks import SOUND, BlockTable, SlotTable
+
+TILE, WARPS = tl.constexpr(2048), 8
+NONE = tl.constexpr((1 << 63) - 1)
+ARGUMENTS = ["work", "start", "requests", "pools"]
+
+
+class Checks(torch_checks.Checks):
+    def confine_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> Tensor:
+        if not all(_is_plain(table.entries, torch.int32) for table in tables):
+            return super().confine_blocks(tables, facts)
+        headers = [(*self._header(at, one.entries), one.width) for at, one in enumerate(tables)]
+        return self._launch(confine_blocks, headers, facts, (len(tables), facts.shape[2]))
+
+    def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
+        headers = []
+        for pool, (entries, rows, destinations, size) in enumerate(tables):
+            is_wide = entries.dtype is torch.int64
+            types = torch.int64 if is_wide else torch.int32, torch.int64, torch.int64
+            if not all(map(_is_plain, (entries, rows, destinations), types)):
+                return super().confine_slots(tables, facts)
+            more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide
+            headers.append((*self._header(pool, entries), *more))
+        return self._launch(confine_slots, headers, facts, (len(tables), 2, facts.shape[2]))
+
+    def _header(self, pool: int, entries: Tensor) -> tuple[int, ...]:
+        by_block = self.owners.by_pool[pool]
+        return entries.data_ptr(), entries.stride(0), by_block.data_ptr(), by_block.numel()
+
+    def _launch(
+        self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, shape: tuple[int, ...]
+    ) -> Tensor:
+        changes, (pools, _, requests) = self.owners.take_changes(), facts.shape
+        first, answers = [*changes, *sum(headers, ())], math.prod(shape)
+        work = self.device.upload(np.concatenate([first, facts.ravel(), np.full(answers, SOUND)]))
+        if count := len(changes) // 2:
+            grid = (-(-count // TILE.value),)
+            self.device.launch(assign[grid], self.owners.whole, work, count)
+        check = functools.partial(kernel[requests, pools], num_warps=WARPS)
+        self.device.launch(check, work, len(changes), requests, pools)
+        return work[-answers:].view(shape)
+
+
+def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
+    is_packed = tensor.stride(-1) == 1 or tensor.size(-1) == 1
+    return (tensor.dtype is dtype and is_packed) or not tensor.numel()
+
+
+@triton.jit(do_not_specialize=["owners", "changes", "count"])
+def assign(owners, changes, count):
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    places = tl.load(changes + at, mask=at < count, other=0)
+    tl.store(owners + places, tl.load(changes + count + at, mask=at < count), mask=at < count)
+
+
+@triton.jit(do_not_specialize=ARGUMENTS)
+def confine_blocks(work, start, requests, pools):
+    request, pool = tl.program_id(0), tl.program_id(1)
+    header = work + start + 5 * pool
+    facts = work + start + 5 * pools + 4 * requests * pool + request
+    answer = work + start + (5 + 4 * requests) * pools + requests * pool + request
+    row, width = _row(header, tl.load(facts), tl.int32), tl.load(header + 4).to(tl.int32)
+    owner = tl.load(facts + requests)
+    first, stop = tl.load(facts + 2 * requests), tl.load(facts + 3 * requests)
+    last, done = tl.full((TILE,), -1, tl.int64), 0
+    while done < width:
+        columns = done + tl.arange(0, TILE)
+        inside = columns < width
+        blocks = tl.load(row + columns, mask=inside, other=0)
+        foreign = inside & (_owners_of(header, blocks) != owner)
+        tl.store(row + columns, 0, mask=foreign & (blocks != 0))
+        strays = foreign & (columns < stop) & ((blocks != 0) | (columns >= first))
+        last = tl.where(strays, _pack(columns, blocks), last)
+        done += TILE
+    tl.store(answer, tl.max(last))
+
+
+@triton.jit(do_not_specialize=ARGUMENTS)
+def confine_slots(work, start, requests, pools):
+    request, pool = tl.program_id(0), tl.program_id(1)
+    header = work + start + 9 * pool
+    facts = work + start + 9 * pools + 5 * requests * pool + request
+    answer = work + start + (9 + 5 * requests) * pools + 2 * requests * pool + request
+    owner, size = tl.load(facts), tl.load(header + 5).to(tl.int32)
+
+    number = tl.load(tl.load(header + 6).to(tl.pointer_type(tl.int64)) + request)
+    number = tl.minimum(tl.maximum(number, 0), tl.load(header + 4) - 1)
+    first, stop = tl.load(facts + requests), tl.load(facts + 2 * requests).to(tl.int32)
+    if tl.load(header + 8) != 0:
+        found = _confine_row(header, owner, size, _row(header, number, tl.int64), first, stop)
+    else:
+        found = _confine_row(header, owner, size, _row(header, number, tl.int32), first, stop)
+    tl.store(answer, found, mask=found != NONE)
+
+    first, stop = tl.load(facts + 3 * requests), tl.load(facts + 4 * requests)
+    destinations = tl.load(header + 7).to(tl.pointer_type(tl.int64)) + first
+    found = _confine_destinations(header, owner, size, destinations, (stop - first).to(tl.int32))
+    tl.store(answer + requests, found, mask=found != NONE)
+
+
+@triton.jit
+def _confine_row(header, owner, size, row, first, stop):
+    """A thread may read a block's first slot after another has nulled it. It is foreign still."""
+    found, done = tl.full((TILE,), NONE, tl.int64), 0
+    while done < stop:
+        columns = done + tl.arange(0, TILE)
+        inside, within = columns < stop, columns % size
+        slots = _load_slots(row + columns, inside)
+        heads = _load_slots(row + columns - within, inside)
+        anothers = (_owners_of(header, heads // size) != owner) | (heads % size != 0)
+        foreign = inside & (anothers | (slots != heads + within))
+        tl.store(row + columns, 0, mask=foreign & (slots != 0))
+        strays = tl.where(foreign & (columns >= first), _pack(columns, slots), NONE)
+        found = tl.minimum(found, strays)
+        done += TILE
+    return tl.min(found)
+
+
+@triton.jit
+def _confine_destinations(header, owner, size, destinations, count):
+    found, done = tl.full((TILE,), NONE, tl.int64), 0
+    while done < count:
+        at = done + tl.arange(0, TILE)
+        slots = _load_slots(destinations + at, at < count)
+        foreign = (at < count) & (_owners_of(header, slots // size) != owner)
+        tl.store(destinations + at, 0, mask=foreign)
+        found = tl.minimum(found, tl.where(foreign, _pack(at, slots), NONE))
+        done += TILE
+    return tl.min(found)
+
+
+@triton.jit
+def _row(header, number, TYPE: tl.constexpr):
+    return tl.load(header).to(tl.pointer_type(TYPE)) + number * tl.load(header + 1)
+
+
+@triton.jit
+def _load_slots(places, inside):
+    """As int32. One that does not fit is outside the pool still."""
+    slots = tl.load(places, mask=inside, other=0)
+    return tl.minimum(tl.maximum(slots, -(1 << 31)), (1 << 31) - 1).to(tl.int32)
+
+
+@triton.jit
+def _owners_of(header, blocks):
+    """The first and the last are nobody's, and stand for each id that is out of range."""
+    by_block = tl.load(header + 2).to(tl.pointer_type(tl.int64))
+    last = tl.load(header + 3).to(tl.int32) - 1
+    return tl.load(by_block + tl.minimum(tl.maximum(blocks, 0), last))
+
+
+@triton.jit
+def _pack(columns, entries):
+    return (columns.to(tl.int64) << 32) + (entries.to(tl.int64) + (1 << 31))

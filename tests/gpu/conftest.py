@@ -1,0 +1,1 @@
+from tests.state.rig import gpu, one_thread  # noqa: F401

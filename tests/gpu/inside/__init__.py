@@ -1,0 +1,1 @@
+"""Tests that need Triton: on a GPU, or else under its interpreter."""

@@ -1,0 +1,174 @@
+"""Transfers beside the model's stream: their order, their cost, and what they leave behind."""
+
+import contextlib
+import threading
+from concurrent.futures import wait
+from unittest import mock
+
+import pytest
+import torch
+
+from kvseal.doctor import ordering
+from kvseal.doctor.rank import Rank, wait_until
+from kvseal.state import device
+from kvseal.state.acks import Count
+from kvseal.state.guard import RankGuard
+from kvseal.state.kernels.torch_blocks import Copier
+from kvseal.transfer import mover
+from tests.state.rig import NO_GPU
+
+BLOCKS, BYTES = 9, 16
+
+
+def name_of(trial):
+    return getattr(trial, "__name__", None)
+
+
+@pytest.mark.parametrize("trial", ordering.TRIALS, ids=name_of)
+def test_on_a_simulated_gpu(gpu, trial):
+    trial(gpu, gpu.stall)
+
+
+@NO_GPU
+@pytest.mark.parametrize("trial", ordering.TRIALS, ids=name_of)
+def test_on_a_real_gpu(trial):
+    trial(device.at(torch.device("cuda")), ordering.sleep_kernel)
+
+
+@pytest.mark.parametrize(
+    "trial", [t for t in ordering.TRIALS if "follows" in t.__name__], ids=name_of
+)
+def test_each_order_is_broken_if_no_stream_waits_for_another(gpu, trial):
+    with mock.patch.object(gpu, "follow"), pytest.raises(ordering.Failed):
+        trial(gpu, gpu.stall)
+
+
+def new_rank(layers=2):
+    tensors = [torch.ones(BLOCKS, BYTES, dtype=torch.uint8) for _ in range(layers)]
+    rank = Rank(tensors, BLOCKS)
+    rank.layers = tensors
+    return rank
+
+
+@pytest.fixture
+def rank(gpu):
+    with contextlib.closing(new_rank()) as made:
+        yield made
+
+
+@pytest.mark.parametrize("layers", [1, 40])
+def test_a_transfer_puts_nothing_on_the_models_stream_and_the_same_on_its_own(gpu, layers):
+    rank = new_rank(layers)
+    with gpu.watched() as saving:
+        rank.save([1, 2, 3])
+    assert saving == {"side launches": 2, "side copies": 1, "uploads": 1, "bytes": 24}
+    rank.wait_for_saves()
+    with gpu.watched() as loading:
+        rank.load([4, 5, 6])
+        assert rank.wait_for_load()
+    assert loading == {"side launches": 2, "side copies": 1, "uploads": 1, "bytes": 24}
+
+
+def is_clean(gpu):
+    return not any(buffer.any() for buffer in gpu.buffers)
+
+
+def test_no_buffer_on_the_device_or_the_host_keeps_a_block(gpu, rank):
+    rank.save([1, 2])
+    rank.wait_for_saves()
+    assert is_clean(gpu)
+    rank.load([3, 4])
+    assert rank.wait_for_load()
+    wait_until(lambda: is_clean(gpu))
+
+
+def test_a_loads_rows_are_not_zeroed_before_its_copy(gpu, rank):
+    rank.save([1])
+    rank.wait_for_saves()
+    rank.layers[0][2] = 9
+    pause = gpu.pause(*gpu.sides[1:])
+    rank.load([2])
+    wait_until(lambda: not rank.mover.is_opening)
+    assert rank.mover.finish_loads() == {}
+    assert not rank.mover._wiper.submit(int).done()
+    pause.open()
+    assert rank.wait_for_load()
+    assert rank.layers[0][2].eq(1).all()
+
+
+def test_after_a_load_that_failed_half_way_the_model_follows_the_half_that_did_not(gpu, rank):
+    rank.store.batch = 1
+    rank.save([1])
+    rank.wait_for_saves()
+    pause = gpu.pause(*gpu.sides[1:])
+    rank.load([2, 3])
+    assert not rank.wait_for_load()
+    gpu.launch(rank.layers[0][2].fill_, 9)
+    pause.open()
+    assert rank.layers[0][2].eq(9).all()
+
+
+@pytest.mark.parametrize("copy", ["gather", "scatter"])
+def test_a_copy_that_runs_out_of_memory_half_way_is_dropped_and_leaves_nothing(gpu, rank, copy):
+    whole = getattr(Copier, copy)
+
+    def half_way(pool, blocks, rows):
+        whole(pool, blocks, rows)
+        raise torch.OutOfMemoryError
+
+    with mock.patch.object(Copier, copy, half_way):
+        rank.save([1])
+        rank.wait_for_saves()
+        rank.load([2])
+        assert not rank.wait_for_load()
+    wait_until(lambda: is_clean(gpu))
+
+
+def test_a_transfer_of_no_blocks_still_ends(rank):
+    rank.save([])
+    rank.wait_for_saves()
+    assert rank.acks.counts(Count.SAVES) == [1]
+
+
+STEPS, DEPTH = 20, 2
+
+
+def sealed(gpu, monkeypatch):
+    """How many batches are sealed, of eight a step, while the host stays two steps ahead.
+
+    The backlog has room for four steps' worth. The writer is as quick as the device lets it be.
+    """
+    monkeypatch.setattr(mover, "BACKLOG_BYTES", 4 * 8 * BYTES)
+    rank, pauses = new_rank(layers=1), []
+    rank.store.batch, rank.is_stuck = 1, threading.Event()
+    rank.guard.rank = rank
+    for step in range(STEPS):
+        pauses += [gpu.pause(gpu.model)] if gpu else []
+        rank.take_step()
+        rank.save(range(1, 9), str(step))
+        if len(pauses) > DEPTH:
+            rank.is_stuck.clear()
+            pauses.pop(0).open()
+        ended = step + 1 - len(pauses)
+        wait_until(lambda n=ended: rank.is_stuck.is_set() or rank.acks.counts(Count.SAVES) >= [n])
+    for pause in pauses:
+        pause.open()
+    rank.wait_for_saves()
+    return sum(len(rank.stored(8, str(step))) for step in range(STEPS))
+
+
+def test_a_stream_two_steps_deep_seals_as_much_as_a_cpu(monkeypatch, request):
+    on_a_cpu = sealed(None, monkeypatch)
+    assert on_a_cpu == 8 * STEPS
+    assert sealed(request.getfixturevalue("gpu"), monkeypatch) >= 0.9 * on_a_cpu
+
+
+def test_it_seals_far_less_if_a_save_waits_for_later_steps(gpu, monkeypatch):
+    def after_every_step(guard, _):
+        last = guard._reader.submit(int)
+        while not wait([last], timeout=0.001).done:
+            guard.rank.is_stuck.set()
+        return True
+
+    monkeypatch.setattr(RankGuard, "vouches_for", after_every_step)
+    assert sealed(gpu, monkeypatch) < 0.5 * 8 * STEPS
