@@ -5,7 +5,7 @@ TEST := $(BIN)/python -m devcluster test
 CACHE = $(shell $(PYTHON) -c 'from devcluster.setup.cache import cache_root; print(cache_root())')
 
 .PHONY: demo cluster test test-unit test-engine test-cluster test-wide test-external soak
-.PHONY: bench bench-gpu lint generate lock check-demo check-cluster check-test check-unit
+.PHONY: bench bench-gpu gpu-kit lint generate lock check-demo check-cluster check-test check-unit
 
 ## Run the main job on a throwaway cluster. KEEP=1 leaves the cluster up until Ctrl-C.
 demo: check-demo $(READY)
@@ -48,6 +48,10 @@ bench: $(READY)
 bench-gpu: $(READY)
 	@$(BIN)/python -m devcluster setup
 	@$(BIN)/python -m benchmarks --device cuda $(ARGS)
+
+## Pack the doctor and the GPU tests into one file, for a machine that has only torch and a GPU.
+gpu-kit: $(READY)
+	@$(BIN)/python -m devcluster.gpu_kit $(or $(KIT),dist/kvseal-gpu-kit.tar.gz)
 
 ## mypy takes a minute to read its libraries' types, so its cache outlasts the checkout.
 lint: $(READY)

@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from kvseal.doctor import ordering
+from kvseal.doctor.ordering import TRIALS, sleep_kernel
 from kvseal.doctor.rank import Rank, wait_until
+from kvseal.doctor.result import Failed
 from kvseal.state import device
 from kvseal.state.acks import Count
 from kvseal.state.guard import RankGuard
@@ -20,27 +21,21 @@ from tests.state.rig import NO_GPU
 BLOCKS, BYTES = 9, 16
 
 
-def name_of(trial):
-    return getattr(trial, "__name__", None)
-
-
-@pytest.mark.parametrize("trial", ordering.TRIALS, ids=name_of)
+@pytest.mark.parametrize("trial", TRIALS)
 def test_on_a_simulated_gpu(gpu, trial):
-    trial(gpu, gpu.stall)
+    TRIALS[trial](gpu, gpu.stall)
 
 
 @NO_GPU
-@pytest.mark.parametrize("trial", ordering.TRIALS, ids=name_of)
+@pytest.mark.parametrize("trial", TRIALS)
 def test_on_a_real_gpu(trial):
-    trial(device.at(torch.device("cuda")), ordering.sleep_kernel)
+    TRIALS[trial](device.at(torch.device("cuda")), sleep_kernel)
 
 
-@pytest.mark.parametrize(
-    "trial", [t for t in ordering.TRIALS if "follows" in t.__name__], ids=name_of
-)
+@pytest.mark.parametrize("trial", [name for name in TRIALS if "follows" in name])
 def test_each_order_is_broken_if_no_stream_waits_for_another(gpu, trial):
-    with mock.patch.object(gpu, "follow"), pytest.raises(ordering.Failed):
-        trial(gpu, gpu.stall)
+    with mock.patch.object(gpu, "follow"), pytest.raises(Failed):
+        TRIALS[trial](gpu, gpu.stall)
 
 
 def new_rank(layers=2):

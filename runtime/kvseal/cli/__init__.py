@@ -13,6 +13,7 @@ COMMANDS = {
     "store": "work on the sealed store",
     "serve": "run a protected engine on this machine, with no Kubernetes",
     "probe": "test from outside whether a server's cache leaks between two tenants",
+    "doctor": "try this machine's GPUs with kvseal's kernels, streams and sealed transfers",
     "gate": "authenticate requests and pass them, salted, to an engine",
     "keys": "make and rotate a keyring, and issue tenants' API keys",
     "fetch": "download a model (run by the operator's pods)",
@@ -31,13 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     # Not at the top, where they would delay the handler.
     import argparse
-    import importlib.metadata
+    import importlib
     import logging
 
     parser = argparse.ArgumentParser(
         prog="kvseal", description="A KV cache that tenants can share."
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("kvseal"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -56,3 +57,12 @@ def _run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _version() -> str:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version("kvseal")
+    except importlib.metadata.PackageNotFoundError:
+        return "an injected copy"

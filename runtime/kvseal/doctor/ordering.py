@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from kvseal.core.errors import KvsealError
 from kvseal.doctor.rank import Rank, wait_until
+from kvseal.doctor.result import require
 from kvseal.state.device import Device
 from kvseal.state.pools import PoolKind
 from kvseal.transfer.channel import Channel
@@ -18,15 +18,6 @@ from kvseal.transfer.channel import Channel
 Stall = Callable[[], contextlib.AbstractContextManager[object]]
 BLOCKS, BYTES = 4, 256
 BEFORE, MINE, THEIRS = 1, 2, 3
-
-
-class Failed(KvsealError):
-    """A trial did not end as it must."""
-
-
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise Failed(otherwise)
 
 
 class _Bench:
@@ -74,7 +65,7 @@ def _stalled(channel: Channel, stall: Stall) -> Iterator[None]:
         yield
 
 
-def a_step_and_its_save_do_not_make_the_host_wait(device: Device, stall: Stall) -> None:
+def _host_goes_on(device: Device, stall: Stall) -> None:
     with _bench(device) as bench, stall():
         stalled = device.mark()
         bench.rank.hand_over([3])
@@ -82,7 +73,7 @@ def a_step_and_its_save_do_not_make_the_host_wait(device: Device, stall: Stall) 
         require(not stalled.query(), "the host waited for the model's stream")
 
 
-def a_save_follows_the_step_that_computes_it(device: Device, stall: Stall) -> None:
+def _save_after_step(device: Device, stall: Stall) -> None:
     with _bench(device) as bench:
         with stall():
             bench.compute(1, MINE)
@@ -90,7 +81,7 @@ def a_save_follows_the_step_that_computes_it(device: Device, stall: Stall) -> No
         require(bench.has_stored(MINE), "a block was sealed before it was computed")
 
 
-def the_model_does_not_wait_for_a_save(device: Device, stall: Stall) -> None:
+def _model_goes_on(device: Device, stall: Stall) -> None:
     with _bench(device) as bench, _stalled(bench.rank.mover.saving[0], stall):
         bench.rank.save([1])
         bench.rank.hand_over([3])
@@ -99,7 +90,7 @@ def the_model_does_not_wait_for_a_save(device: Device, stall: Stall) -> None:
         require(not copied.query(), "the model's stream waited for the copy")
 
 
-def a_blocks_next_owner_follows_its_save(device: Device, stall: Stall) -> None:
+def _scrub_after_save(device: Device, stall: Stall) -> None:
     with _bench(device) as bench:
         with _stalled(bench.rank.mover.saving[0], stall):
             bench.rank.save([1])
@@ -108,7 +99,7 @@ def a_blocks_next_owner_follows_its_save(device: Device, stall: Stall) -> None:
         require(bench.has_stored(BEFORE), "a save sealed what the block's next owner wrote")
 
 
-def the_next_step_follows_a_checkpoints_save(device: Device, stall: Stall) -> None:
+def _step_after_checkpoint(device: Device, stall: Stall) -> None:
     with _bench(device, PoolKind.CHECKPOINT) as bench:
         with _stalled(bench.rank.mover.saving[0], stall):
             bench.rank.save([1])
@@ -116,7 +107,7 @@ def the_next_step_follows_a_checkpoints_save(device: Device, stall: Stall) -> No
         require(bench.has_stored(BEFORE), "a save sealed a later state than its own")
 
 
-def a_load_follows_its_blocks_scrub(device: Device, stall: Stall) -> None:
+def _load_after_scrub(device: Device, stall: Stall) -> None:
     with _bench(device) as bench:
         with stall():
             bench.compute(1, 0)
@@ -125,7 +116,7 @@ def a_load_follows_its_blocks_scrub(device: Device, stall: Stall) -> None:
         require(bench.holds(1, MINE), "a scrub undid a load")
 
 
-def a_blocks_next_owner_follows_its_load(device: Device, stall: Stall) -> None:
+def _scrub_after_load(device: Device, stall: Stall) -> None:
     with _bench(device) as bench:
         with _stalled(bench.rank.mover.loading, stall):
             bench.queue_load()
@@ -133,15 +124,15 @@ def a_blocks_next_owner_follows_its_load(device: Device, stall: Stall) -> None:
         require(bench.holds(1, 0), "a load wrote a block that had gone to another boundary")
 
 
-TRIALS = (
-    a_step_and_its_save_do_not_make_the_host_wait,
-    a_save_follows_the_step_that_computes_it,
-    the_model_does_not_wait_for_a_save,
-    a_blocks_next_owner_follows_its_save,
-    the_next_step_follows_a_checkpoints_save,
-    a_load_follows_its_blocks_scrub,
-    a_blocks_next_owner_follows_its_load,
-)
+TRIALS = {
+    "a step and its save do not make the host wait": _host_goes_on,
+    "a save follows the step that computes it": _save_after_step,
+    "the model does not wait for a save": _model_goes_on,
+    "a block's next owner follows its save": _scrub_after_save,
+    "the next step follows a checkpoint's save": _step_after_checkpoint,
+    "a load follows its block's scrub": _load_after_scrub,
+    "a block's next owner follows its load": _scrub_after_load,
+}
 
 
 @contextlib.contextmanager
