@@ -13,6 +13,7 @@ from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.containers import container, env, mount, volume
 
 MODEL = "model"
+COMPILED = "/kvseal/compiled"
 
 
 def adapter_part(index: int) -> str:
@@ -112,6 +113,12 @@ def measured_parts(spec: ModelSpec, measured: Measurement) -> list[Part]:
 
 def volumes(parts: Iterable[Part]) -> dict[str, Object]:
     return {part.volume_name: volume(part.volume_name, **_source(part)) for part in parts}
+
+
+def compiled_mounts(parts: Iterable[Part]) -> list[Object]:
+    """The one folder of the cache's claim that an engine may write, if its pod has that claim."""
+    cached = {p.volume_name for p in parts if p.claim and p.claim == p.spec.cache_claim_name}
+    return [mount(name, COMPILED, writable=True) | {"subPath": "compiled"} for name in cached]
 
 
 def _source(part: Part) -> Object:

@@ -150,6 +150,8 @@ def _engine(
     # The makers' images expect root. Torch looks a user's name up unless USER gives it.
     defaults = {"HOME": containers.HOME, "USER": "kvseal", "PYTHONPATH": RUNTIME}
     defaults |= containers.outbound_env(installation)
+    if compiled := models.compiled_mounts(parts):
+        defaults["KVSEAL_COMPILED"] = models.COMPILED
     chosen = {entry.name: _user_env(entry) for entry in engine.env}
     theirs = {one.mount_path.rstrip("/"): one.dump() for one in engine.volume_mounts}
     scratch = {"/tmp": "tmp", "/dev/shm": "shm"}  # noqa: S108
@@ -168,6 +170,7 @@ def _engine(
         volumeMounts=[
             *_shared_mounts(),
             *map(mount, ("runtime", *models.volumes(parts))),
+            *compiled,
             mount("home", writable=True),
             *(
                 mount(name, path, writable=True)

@@ -16,7 +16,7 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.api.store_state import StoreState
 from kvseal.engines.contract import EngineControl, Failed
-from kvseal.engines.launch import fatal, self_test
+from kvseal.engines.launch import compiled, fatal, self_test
 from kvseal.engines.launch.launcher import self_test_seconds
 from kvseal.engines.launch.logs import Redaction
 from kvseal.engines.launch.self_test import Core, Inconclusive
@@ -136,6 +136,7 @@ class Watch:
             return "inconclusive"
         if self._redaction:
             self._redaction.install()
+        await asyncio.to_thread(compiled.keep)
         self._passed = True
         metrics.SELF_TEST_PASSED.set_to_current_time()
         log.info("the self-test passed in %.1f s", time.monotonic() - started)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, fatal, logs
+from kvseal.engines.launch import adapters, caches, compiled, fatal, logs
 from kvseal.engines.launch.verification import Verification
 from kvseal.engines.settings import EngineType
 
@@ -105,6 +105,9 @@ def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace)
     # A wrong model stops the start at once: loading it to its end could take minutes.
     verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items())
     copies = adapters.copy_verified(folders, _scratch("adapters")) if folders else {}
+    compiled.restore(pod)
+    caches.cache_bytecode(kind.package)
+    caches.mirror_cubins(lambda: _scratch("cubins"))
     return Start(pod, model_dir, args.socket, args.engine_args, copies, verification)
 
 
