@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.measure import Row
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.models import model_folder
+from devcluster.setup.tritons import triton_package
 from kvseal.engines.launch.inject import inject
 from tests.vllm.pod import engine_env, mount, python
 
@@ -26,7 +27,9 @@ KINDS = {
 
 
 def rows(_, device):
-    env = functools.partial(engine_env, MODEL=str(model_folder()))
+    env = functools.partial(
+        engine_env, MODEL=str(model_folder()), TRITON_PACKAGE=str(triton_package())
+    )
     yield from beside("vLLM", [python(), "-m", "benchmarks.ledger_steps", device], env, device)
 
 
@@ -49,7 +52,16 @@ def beside(engine, command, env_at, device):
     yield _share("of which in the scheduler", few["decode"], ["scheduler"])
     yield _share("of which in a worker", few["decode"], ["worker"])
     if device == "cpu":
-        yield _share("limit: one memcmp of the table with a copy", few["decode"], ["table"])
+        # vLLM's table is so small that reading it is the lesser part.
+        at_most = 2 if engine == "SGLang" else None
+        check, read = (_spent(few["decode"], [part]) for part in ("worker", "table"))
+        yield _beside(
+            "the check in a worker", check, "one memcmp of the table with a copy", read, at_most
+        )
+    if queued := few.pop("queued", None):
+        on_a_gpu = "the same on a GPU's path, less the driver's calls"
+        yield _share(on_a_gpu, queued, OURS, at_most=1)
+        yield _share("of which in a worker", queued, ["worker"])
     yield _share(name(FEW, "evicting"), few["evicting"], OURS, at_most=1)
     for count, times in {FEW: few, MANY: many}.items():
         for kind, steps in times.items():

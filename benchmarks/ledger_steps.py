@@ -4,7 +4,9 @@ import gc
 import itertools
 import json
 import operator
+import os
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,11 +17,22 @@ from vllm.v1.request import RequestStatus
 from benchmarks.accounts import SPENT, charged
 from kvseal.engines.contract import Pool, Table, TableGuard
 from kvseal.engines.vllm.tracker import PoolTracker
+from kvseal.state import device as devices
+from kvseal.state.kernels import choice
 from tests.vllm.inside import core
 
 PROMPT, BLOCK, TENANTS = 8192, 16, 16
 LONGEST = PROMPT + 1024
 STEPS, TURNOVERS = 64, 9
+
+
+class InstantGpu(devices.Device):
+    """It is asked for all that a GPU is, and does nothing. What is left is kvseal's own code."""
+
+    queues = runs_triton = True
+
+    def launch(self, kernel, *args):
+        pass
 
 
 class Engine:
@@ -78,7 +91,7 @@ class Engine:
         charged("worker", self._check)(output)
         charged("table", operator.eq)(*self.twins)
         # On a GPU the answer comes from another thread, while the model would be computing.
-        self.guard.vouches_for(output.kvseal_plan.step)
+        self.scheduler.supervisor.acks.collect(output.kvseal_plan.step)
         requests = self.scheduler.requests
         sampled = {
             name: [7] * (requests[name].num_computed_tokens >= requests[name].num_tokens)
@@ -134,7 +147,18 @@ def measure(sequences, device):
     return times
 
 
+def as_on_a_gpu(sequences):
+    sys.path.append(os.environ["TRITON_PACKAGE"])
+    gpu = InstantGpu(torch.device("cpu"))
+    with mock.patch.object(devices, "at", return_value=gpu), mock.patch.object(choice, "proof"):
+        engine = Engine(sequences, "cpu")
+    return [engine.step() for _ in range(STEPS)]
+
+
 if __name__ == "__main__":
     instrument()
     device, *sizes = sys.argv[1:]
-    print(json.dumps([measure(int(sequences), device) for sequences in sizes]))
+    times = [measure(int(sequences), device) for sequences in sizes]
+    if device == "cpu":
+        times[0]["queued"] = as_on_a_gpu(int(sizes[0]))
+    print(json.dumps(times))

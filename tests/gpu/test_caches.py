@@ -166,7 +166,8 @@ def test_the_frozen_sample_still_opens(claim):
 def image(tmp_path):
     """A read-only folder of packages."""
     sys.path.append(str(folder := tmp_path / "image"))
-    with mock.patch.object(os, "access", return_value=False), mock.patch.dict(sys.modules):
+    read_only = mock.patch.object(os, "access", lambda path, _: folder not in path.parents)
+    with read_only, mock.patch.dict(sys.modules):
         yield folder
 
 

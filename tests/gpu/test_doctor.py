@@ -26,8 +26,7 @@ def small(monkeypatch):
 
 
 def failures(gpu):
-    with mock.patch.object(examination, "_sleeps"):
-        lines = list(examination.examine(gpu, 1024, gpu.stall))
+    lines = list(examination.examine(gpu, 1024, gpu.stall))
     results = [line for line in lines if isinstance(line, Result)]
     assert len(results) == 13
     return {result.name for result in results if result.verdict == "FAILED"}

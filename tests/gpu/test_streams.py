@@ -10,7 +10,7 @@ import torch
 
 from kvseal.doctor.ordering import TRIALS, sleep_kernel
 from kvseal.doctor.rank import Rank, wait_until
-from kvseal.doctor.result import Failed
+from kvseal.doctor.result import Failed, Result, judge
 from kvseal.state import device
 from kvseal.state.acks import Count
 from kvseal.state.guard import RankGuard
@@ -23,13 +23,14 @@ BLOCKS, BYTES = 9, 16
 
 @pytest.mark.parametrize("trial", TRIALS)
 def test_on_a_simulated_gpu(gpu, trial):
-    TRIALS[trial](gpu, gpu.stall)
+    assert judge(trial, TRIALS[trial], gpu, gpu.stall) == Result(trial, "ok")
 
 
 @NO_GPU
 @pytest.mark.parametrize("trial", TRIALS)
 def test_on_a_real_gpu(trial):
-    TRIALS[trial](device.at(torch.device("cuda")), sleep_kernel)
+    real = device.at(torch.device("cuda"))
+    assert judge(trial, TRIALS[trial], real, sleep_kernel) == Result(trial, "ok")
 
 
 @pytest.mark.parametrize("trial", [name for name in TRIALS if "follows" in name])
@@ -117,6 +118,13 @@ def test_a_copy_that_runs_out_of_memory_half_way_is_dropped_and_leaves_nothing(g
         rank.load([2])
         assert not rank.wait_for_load()
     wait_until(lambda: is_clean(gpu))
+
+
+def test_a_save_for_which_no_memory_can_be_pinned_is_dropped(gpu, rank):
+    with mock.patch.object(gpu, "host_buffer", side_effect=RuntimeError("out of memory")):
+        rank.save([1])
+    rank.wait_for_saves()
+    assert rank.stored(1) == []
 
 
 def test_a_transfer_of_no_blocks_still_ends(rank):

@@ -7,6 +7,7 @@ import pytest
 from devcluster.images import MAKERS_MODEL_INFOS
 from devcluster.setup.makers import makers_package
 from devcluster.setup.models import tiny_model
+from devcluster.setup.tritons import triton_package
 from tests.conformance import inside
 from tests.vllm.pod import engine_env, python
 
@@ -20,4 +21,5 @@ def test_inside_vllm(build, runtime, store, tmp_path):
         path, more = [runtime, makers_package()], {"model_infos": MAKERS_MODEL_INFOS}
     env = engine_env(tmp_path, **more)
     env |= {"MODEL": str(tiny_model()), "KVSEAL_STORE_URL": f"{store.url}?timeout=60"}
+    env["TRITON_PACKAGE"] = str(triton_package())
     inside.run(python(), Path(__file__).with_name("inside"), env, path, tmp_path)

@@ -1,6 +1,7 @@
 """Trials of the order of streams. Each holds one stream back, so that a missing wait would show.
 
-A trial raises `Failed`. It is given the device, and a way to stall that device's current stream.
+A trial is given the device, and a way to stall its current stream. A missing wait raises `Failed`,
+and a needless one is only slow.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kvseal.doctor.rank import Rank, wait_until
-from kvseal.doctor.result import require
+from kvseal.doctor.result import Figure, require
 from kvseal.state.device import Device
 from kvseal.state.pools import PoolKind
 from kvseal.transfer.channel import Channel
@@ -65,12 +66,12 @@ def _stalled(channel: Channel, stall: Stall) -> Iterator[None]:
         yield
 
 
-def _host_goes_on(device: Device, stall: Stall) -> None:
+def _host_goes_on(device: Device, stall: Stall) -> Figure:
     with _bench(device) as bench, stall():
         stalled = device.mark()
         bench.rank.hand_over([3])
         bench.rank.save([1])
-        require(not stalled.query(), "the host waited for the model's stream")
+        return Figure("", meets_aim=not stalled.query())
 
 
 def _save_after_step(device: Device, stall: Stall) -> None:
@@ -81,13 +82,13 @@ def _save_after_step(device: Device, stall: Stall) -> None:
         require(bench.has_stored(MINE), "a block was sealed before it was computed")
 
 
-def _model_goes_on(device: Device, stall: Stall) -> None:
+def _model_goes_on(device: Device, stall: Stall) -> Figure:
     with _bench(device) as bench, _stalled(bench.rank.mover.saving[0], stall):
         bench.rank.save([1])
         bench.rank.hand_over([3])
         copied = bench.rank.mover.saving[0].mark()
         wait_until(device.mark().query)
-        require(not copied.query(), "the model's stream waited for the copy")
+        return Figure("", meets_aim=not copied.query())
 
 
 def _scrub_after_save(device: Device, stall: Stall) -> None:
@@ -124,7 +125,7 @@ def _scrub_after_load(device: Device, stall: Stall) -> None:
         require(bench.holds(1, 0), "a load wrote a block that had gone to another boundary")
 
 
-TRIALS = {
+TRIALS: dict[str, Callable[[Device, Stall], Figure | None]] = {
     "a step and its save do not make the host wait": _host_goes_on,
     "a save follows the step that computes it": _save_after_step,
     "the model does not wait for a save": _model_goes_on,
@@ -137,6 +138,6 @@ TRIALS = {
 
 @contextlib.contextmanager
 def sleep_kernel() -> Iterator[None]:
-    """A `Stall` for CUDA. It lasts about a second, where a trial's own work takes milliseconds."""
-    torch.cuda._sleep(2_000_000_000)  # type: ignore[no-untyped-call]
+    """A `Stall` for CUDA. It lasts about 2 s, where a trial's own work takes milliseconds."""
+    torch.cuda._sleep(4_000_000_000)  # type: ignore[no-untyped-call]
     yield

@@ -45,7 +45,7 @@ class Device:
 
     queues = False
     """Whether work is only queued, so that reading its result would be a wait."""
-    runs_triton = False
+    runs_triton = _pins = False
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -58,7 +58,7 @@ class Device:
     def host_buffer(self, *shape: int) -> Tensor:
         """Bytes on the host. They are pinned, or a copy would wait for all that its stream has."""
         with torch.inference_mode(False):
-            return torch.empty(shape, dtype=torch.uint8, pin_memory=self.place.type != "cpu")
+            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._pins)
 
     def upload(self, numbers: object) -> Tensor:
         """A copy of these whole numbers on the device, for work on the current stream."""
@@ -94,7 +94,7 @@ class Device:
 
 
 class Accelerator(Device):
-    queues = True
+    queues = _pins = True
 
     def __init__(self, place: torch.device) -> None:
         self._torch: Any = torch.get_device_module(place)
@@ -124,7 +124,7 @@ class Accelerator(Device):
         return ThreadPoolExecutor(count, name, self._torch.set_device, (self.place,))
 
     def download(self, numbers: Tensor) -> Numbers:
-        copy = torch.empty(numbers.shape, dtype=numbers.dtype, pin_memory=True)
+        copy = torch.empty(numbers.shape, dtype=numbers.dtype, device="cpu", pin_memory=True)
         self.copy(copy, numbers)
         self.mark().synchronize()
         return copy.numpy()

@@ -55,7 +55,7 @@ class Mover:
         self._guard, self._device, self._stores = guard, guard.device, stores
         self._pools = [choice.copier(layout.views, self._device) for layout in layouts]
         sizes = [store.batch * store.block_bytes for store in stores]
-        self.loading = Channel(self._device, max(sizes))
+        self.loading = Channel(self._device, max(sizes, default=0))
         # The model waits for a checkpoint's copy, which therefore stands in line behind no other.
         lines = [spec.kind is PoolKind.CHECKPOINT for spec in guard.specs]
         largest = dict(sorted(zip(lines, sizes, strict=True)))
@@ -134,7 +134,10 @@ class Mover:
         size = len(batch.blocks) * pool.block_bytes
         if self._backlog + size > BACKLOG_BYTES:
             return "backlog"
-        rows = self._new_rows(batch)
+        try:
+            rows = self._new_rows(batch)
+        except RuntimeError:  # the driver would pin no more
+            return "memory"
         try:
             gathered = channel.read(pool, batch.blocks, rows, computed)
         except torch.OutOfMemoryError:

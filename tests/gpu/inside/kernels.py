@@ -4,6 +4,7 @@ import itertools
 import logging
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -11,7 +12,9 @@ import triton.language as tl
 
 from kvseal.state import device
 from kvseal.state.kernels import choice, proof, torch_blocks, triton_blocks, triton_checks
+from kvseal.state.kernels.torch_checks import BlockTable, unpack
 from kvseal.state.owners import Owners
+from kvseal.state.plan import BlockChanges
 from tests.gpu.simulated import SimulatedGpu
 
 BLOCKS, CHOSEN = 7, [5, 1, 2]
@@ -140,3 +143,11 @@ def test_a_kernel_that_leaves_the_device_unusable_stops_the_start(gpu):
     lost = mock.patch.object(gpu, "synchronize", side_effect=RuntimeError("illegal memory access"))
     with lost, pytest.raises(RuntimeError, match="illegal memory access"):
         choose(gpu, "checks")
+
+
+def test_a_table_of_an_unusual_type_is_left_to_torch(gpu):
+    owners, facts = Owners(BLOCKS), np.array([[[0], [1], [0], [2]]])
+    checks, table = triton_checks.Checks([owners], gpu), gpu.upload([[3, 4]])
+    owners.follow(BlockChanges(grants={3: 1}), 1)
+    [[answer]] = checks.confine_blocks([BlockTable(table, 2)], facts).tolist()
+    assert (unpack(answer), table.tolist()) == ((1, 4), [[3, 0]])

@@ -19,7 +19,8 @@ def cache_bytecode(package: str) -> None:
     source = _source_of(package)
     if source is None or sys.pycache_prefix or os.access(source.parent, os.W_OK):
         return
-    if not Path(importlib.util.cache_from_source(str(source))).exists():
+    has_bytecode = Path(importlib.util.cache_from_source(str(source))).exists()
+    if not has_bytecode and os.access(Path.home(), os.W_OK):
         sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path.home() / BYTECODE)
 
 

@@ -29,7 +29,7 @@ ARGUMENTS = ["work", "start", "requests", "pools"]
 
 class Checks(torch_checks.Checks):
     def confine_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> Tensor:
-        if not all(_is_plain(table.entries, torch.int32) for table in tables):
+        if not all(self._is_plain(table.entries, torch.int32) for table in tables):
             return super().confine_blocks(tables, facts)
         headers = [(*self._header(at, one.entries), one.width) for at, one in enumerate(tables)]
         return self._launch(confine_blocks, headers, facts, (len(tables), facts.shape[2]))
@@ -39,11 +39,17 @@ class Checks(torch_checks.Checks):
         for pool, (entries, rows, destinations, size) in enumerate(tables):
             is_wide = entries.dtype is torch.int64
             types = torch.int64 if is_wide else torch.int32, torch.int64, torch.int64
-            if not all(map(_is_plain, (entries, rows, destinations), types)):
+            if not all(map(self._is_plain, (entries, rows, destinations), types)):
                 return super().confine_slots(tables, facts)
             more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide
             headers.append((*self._header(pool, entries), *more))
         return self._launch(confine_slots, headers, facts, (len(tables), 2, facts.shape[2]))
+
+    def _is_plain(self, tensor: Tensor, dtype: torch.dtype) -> bool:
+        """Whether a kernel may be given its bare address. Any other tensor is left to torch."""
+        is_packed = tensor.stride(-1) == 1 or tensor.size(-1) == 1
+        is_usual = tensor.dtype is dtype and tensor.device == self.device.place
+        return (is_usual and is_packed) or not tensor.numel()
 
     def _header(self, pool: int, entries: Tensor) -> tuple[int, ...]:
         by_block = self.owners.by_pool[pool]
@@ -61,11 +67,6 @@ class Checks(torch_checks.Checks):
         check = functools.partial(kernel[requests, pools], num_warps=WARPS)
         self.device.launch(check, work, len(changes), requests, pools)
         return work[-answers:].view(shape)
-
-
-def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
-    is_packed = tensor.stride(-1) == 1 or tensor.size(-1) == 1
-    return (tensor.dtype is dtype and is_packed) or not tensor.numel()
 
 
 @triton.jit(do_not_specialize=["owners", "changes", "count"])
