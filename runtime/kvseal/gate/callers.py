@@ -1,5 +1,7 @@
 """Checking a request's caller, at its start and again before each step that acts on its word."""
 
+import time
+
 from kvseal.core.boundary import tenant_label
 from kvseal.gate.exchange import Exchange
 from kvseal.gate.identity import Identity
@@ -7,6 +9,8 @@ from kvseal.gate.parts import Gate
 from kvseal.gate.ports.pool import Group
 from kvseal.gate.refusal import blocked, unauthenticated
 from kvseal.gate.salting import Caller
+
+FRESH_SECONDS = 0.002
 
 
 async def authenticate(gate: Gate, exchange: Exchange) -> Identity:
@@ -17,6 +21,7 @@ async def authenticate(gate: Gate, exchange: Exchange) -> Identity:
     elif await gate.authenticator.has_revoked(identity := exchange.caller.identity):
         raise unauthenticated("the API key was revoked")
     exchange.access.tenant_label = tenant_label(gate.pod.ring(), identity.tenant)
+    exchange.checked_at = time.monotonic()
     gate.tenants.note(identity.tenant)
     if gate.pod.policy().for_tenant(identity.tenant).blocked:
         raise blocked()
@@ -30,6 +35,12 @@ async def identify_again(gate: Gate, exchange: Exchange) -> None:
         raise unauthenticated("the credential changed hands while the request was being sent")
     if identity != exchange.caller.identity:
         exchange.caller = Caller.of(exchange.request, identity, gate.pod.provenance)
+
+
+async def require_fresh(gate: Gate, exchange: Exchange) -> None:
+    """Check again before vouching, unless the last check is newer than a hop is long."""
+    if time.monotonic() - exchange.checked_at > FRESH_SECONDS:
+        await identify_again(gate, exchange)
 
 
 async def keep_connected(gate: Gate, exchange: Exchange) -> None:

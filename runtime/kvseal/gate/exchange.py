@@ -19,6 +19,7 @@ NO_BODY = Screened()
 class Exchange:
     # Each is set by a stage, in this order.
     from_sibling = False
+    checked_at: float
     caller: Caller
     route: Route
     movable = False

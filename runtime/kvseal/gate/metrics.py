@@ -28,7 +28,9 @@ CONNECTIONS_SHED = Counter(
     registry=REGISTRY,
 )
 SIBLINGS = Gauge(
-    "kvseal_gate_siblings", "Other replicas that are ready and of this revision.", registry=REGISTRY
+    "kvseal_gate_siblings",
+    "Other replicas that are ready and of this revision. NaN if this gate routes nothing.",
+    registry=REGISTRY,
 )
 PLACEMENTS = Counter(
     "kvseal_gate_placements_total",
@@ -42,6 +44,11 @@ HOPS = Counter(
     ["outcome"],
     registry=REGISTRY,
 )
+# So that a rate sees the first of each.
+for _label in ("home", "spilled", "anywhere"):
+    PLACEMENTS.labels(_label)
+for _label in ("relayed", "declined", "unreachable", "failed"):
+    HOPS.labels(_label)
 ENGINE_UP = Gauge("kvseal_gate_engine_up", "1 while the engine is healthy.", registry=REGISTRY)
 BAD_BINDERS = Counter(
     "kvseal_gate_binders_refused_total",

@@ -9,6 +9,7 @@ import time
 from aiohttp import web
 
 from kvseal.core.binder import Binder
+from kvseal.core.boundary import tenant_label
 from kvseal.core.errors import KvsealError
 from kvseal.gate import body, callers, metrics, origins, room
 from kvseal.gate.exchange import HEALTH, Exchange
@@ -133,7 +134,7 @@ async def place(gate: Gate, exchange: Exchange) -> Reply | None:
                 refusal = raised
         # A kubelet tells a stopping pod of no revoked key, so that pod vouches for nobody.
         elif not gate.drain.begun:
-            await callers.identify_again(gate, exchange)
+            await callers.require_fresh(gate, exchange)
             if (reply := await gate.hop.pass_on(exchange, sibling, claim)) is not None:
                 return reply
     raise refusal
@@ -247,12 +248,15 @@ async def greet_sibling(gate: Gate, exchange: Exchange) -> Reply | None:
 
 
 async def accept_offer(gate: Gate, exchange: Exchange) -> None:
-    """Take a sibling's word for the caller, and its request if our own policy and limits allow."""
+    """Take a sibling's word for the caller, and its request if there is room for it.
+
+    Our own keys and policy judge that caller when its salt is made, as they do any other.
+    """
     request = exchange.request
     offer = Offer.loads(request.headers.get(OFFER, ""), gate.pod.provenance)
     exchange.caller, exchange.access.model = offer.caller, gate.pod.provenance.model
     exchange.route = gate.routes.find(request.method, exchange.path)
-    await callers.identify_again(gate, exchange)
+    exchange.access.tenant_label = tenant_label(gate.pod.ring(), exchange.tenant)
     await callers.keep_connected(gate, exchange)
     room.take(gate, exchange, offer.claim)
     room.hold_body(gate, exchange)

@@ -34,6 +34,12 @@ class Source(Protocol):
     def content(self) -> aiohttp.StreamReader: ...
 
 
+class _HeadWithBody(web.StreamResponse):
+    """Saves a packet, by sending its head with the first of its body, as `web.Response` does."""
+
+    _send_headers_immediately = False
+
+
 async def relay(
     request: web.BaseRequest, reply: Source, redactor: Filter, access: Access
 ) -> web.StreamResponse:
@@ -43,13 +49,16 @@ async def relay(
         access.status, access.outcome = reply.status, "relayed"
         return web.Response(status=reply.status, body=error, headers=_headers(content_type, access))
 
-    async with answering(request, content_type, access) as response:
+    content = reply.content
+    has_begun = content.total_bytes and not content.exception()
+    kind = _HeadWithBody if has_begun else web.StreamResponse
+    async with answering(request, content_type, access, kind) as response:
         try:
-            while chunk := await reply.content.readany():
+            while (chunk := await content.readany()) and not content.at_eof():
                 await response.write(redactor.feed(chunk))
-            await response.write(redactor.flush())
+            await response.write_eof(redactor.feed(chunk) + redactor.flush())
         except aiohttp.ClientError:
-            if reply.content.exception():
+            if content.exception():
                 raise BrokenOff from None
             raise
     return response
@@ -93,10 +102,13 @@ async def in_pieces(
 
 @contextlib.asynccontextmanager
 async def answering(
-    request: web.BaseRequest, content_type: str, access: Access
+    request: web.BaseRequest,
+    content_type: str,
+    access: Access,
+    kind: type[web.StreamResponse] = web.StreamResponse,
 ) -> AsyncIterator[web.StreamResponse]:
     """A 200 whose body is written inside the block, and ends as whole only if the block does."""
-    response = web.StreamResponse(headers=_headers(content_type, access))
+    response = kind(headers=_headers(content_type, access))
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         access.status = response.status

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -65,7 +66,7 @@ class Siblings:
         self._all: dict[str, Sibling] = {}
         self._asking: dict[Sibling, asyncio.Task[None]] = {}
         self._logged = (0, 0)
-        metrics.SIBLINGS.set_function(lambda: len(self.ready()))
+        metrics.SIBLINGS.set_function(lambda: len(self.ready()) if names else math.nan)
 
     def ready(self) -> dict[str, Sibling]:
         return {name: one for name, one in self._all.items() if one.ready}
