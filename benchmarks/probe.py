@@ -14,6 +14,7 @@ from benchmarks.probe_servers import (
 )
 
 THREE = {"replicas": 3}
+EIGHT = {"replicas": 8, "max_requests": 2000}
 # The servers, and the probe's flags.
 CASES = {
     "Isolated, with 20% noise": (Fleet(), {}),
@@ -31,6 +32,12 @@ CASES = {
     "Leaking in one direction": (Fleet(leaking=1, one_way=True), {}),
     "Leaking, 3 replicas": (Fleet(replicas=3, leaking=3), THREE),
     "Leaking, 3 replicas, `--replicas` left out": (Fleet(replicas=3, leaking=3), {}),
+    "Isolated, 8 replicas that route": (Fleet(replicas=8, routed=True), EIGHT),
+    "Leaking, 8 replicas that route": (Fleet(replicas=8, leaking=8, routed=True), EIGHT),
+    "The same, behind a gateway that hides their number": (
+        Fleet(replicas=8, leaking=8, routed=True),
+        {},
+    ),
     "One replica of 3 leaks": (Fleet(replicas=3, leaking=1), THREE),
     "One replica of 3 leaks, `--rounds 100`": (
         Fleet(replicas=3, leaking=1),

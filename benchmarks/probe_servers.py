@@ -67,6 +67,7 @@ class Fleet:
     load: object = noise
     counts: str = "none"  # or "true", or "per tenant", which hides a leak
     in_turn: bool = False  # or else a request goes to a replica at random
+    routed: bool = False  # or to the one that its tenant, prefix and detour pick, as under kvseal
     slower_b: float = 1
     one_way: bool = False  # only B can read the other's
     leaked_share: float = 1  # of a prefix
@@ -78,12 +79,14 @@ class Servers:
     def __init__(self, fleet, rng):
         self.fleet, self.rng, self.load = fleet, rng, fleet.load(rng)
         self.senders = collections.defaultdict(set)
-        self.requests = 0
+        self.homes, self.requests = {}, 0
 
     def ask(self, tenant, prompt):
         fleet, words = self.fleet, prompt.prefix.count(" ") + 1
         self.requests += 1
         replica = self.requests if fleet.in_turn else self.rng.randrange(fleet.replicas)
+        if fleet.routed:
+            replica = self.homes.setdefault((tenant, prompt.prefix, prompt.detour), replica)
         replica %= fleet.replicas
         senders = self.senders[replica, prompt.prefix]
         own = tenant in senders

@@ -1,27 +1,36 @@
 """Four real gates that route. A test that needs another starts it on the spare port."""
 
+import base64
 import contextlib
 import hashlib
 import http.client
 import json
 import os
+import re
 import signal
-from collections import Counter
+import time
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.probe_servers import sized
 from kvseal import Keyring
 from kvseal.core.boundary import Boundary, Provenance
 from kvseal.core.policy import TenantPolicy
 from kvseal.core.salt import Salt
+from kvseal.gate import callers
 from kvseal.gate.identity import Identity
 from kvseal.gate.replica_tls import ReplicaTls
 from kvseal.gate.routing.offer import Claim, Offer
 from kvseal.gate.routing.offer import fleet_of as fleet_name
 from kvseal.gate.salting import Caller
+from kvseal.probe import client
+from kvseal.probe.experiment import probe
+from kvseal.probe.target import Address, Target, credentials
 from tests.gate.fleet import chat, fleet_of, read_until, scripted_sibling
 from tests.gate.rig import ACME, CHAT, COMPLETIONS, HELLO, MESSAGES, STAMPS, ZEPHYR, finish
-from tests.gate.stand_in import USED
+from tests.gate.stand_in import ANSWER, USED
 from tests.gate.streaming import RESUMABLE, after, events_of, numbered, numbers, read_events
 from tests.gate.test_replicas import credulous
 from tests.gate.test_resume import feed
@@ -143,6 +152,44 @@ def test_a_request_that_may_not_cache_stays_where_it_came_until_that_is_full(fle
         assert max(fleet.counts()) <= 9
 
 
+@pytest.mark.parametrize("verdict", ["isolated", pytest.param("leaking", marks=pytest.mark.wide)])
+def test_the_probe_finds_the_fleets_size_and_gives_the_right_verdict(fleet, monkeypatch, verdict):
+    """The engines take no real time, and report no hits. Those that leak ignore the salt."""
+    now, senders = [0.0], defaultdict(set)
+
+    def answer(exchange):
+        body = exchange.received.body
+        prefix, salt = body["messages"][0]["content"], body["cache_salt"]
+        here = senders[exchange.server, prefix]
+        now[0] += 0.025 if salt in here or (here and verdict == "leaking") else 0.1
+        here.add(salt)
+        exchange.reply(200, json.dumps(ANSWER).encode())
+
+    for gate in fleet.gates:
+        gate.engine.answer = answer
+    clock = SimpleNamespace(perf_counter=lambda: now[0], sleep=lambda _: None)
+    monkeypatch.setattr(client, "time", clock)
+    keys = {"a": credentials("a", ACME, []), "b": credentials("b", ZEPHYR, [])}
+    target = Target(Address.parse(f"http://127.0.0.1:{fleet.gates[0].port}"), keys)
+    asking = client.Client(target, "chat", None, 60, 0, "smol")
+    # Each round leaks with a chance of two in three, so under 5 of 24 is once in a million runs.
+    plan = sized(rounds=24 if verdict == "leaking" else 6, alpha=0.05)
+    result = probe(asking, plan, say=lambda _: None)
+    assert (result.plan.replicas, result.findings.verdict) == (4, verdict)
+    # A prefix has one home for each tenant, so only a detour takes it to a third replica.
+    assert max(Counter(prefix for _, prefix in senders).values()) > 2
+
+
+def test_requests_that_are_no_work_for_the_engine_keep_nobody_off_a_replica(fleet, entry, home):
+    home.engine.answer = lambda exchange: exchange.wait_for_hangup()
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            stack.enter_context(contextlib.closing(home.send(b"", method="GET", path="/v1/models")))
+        eventually(lambda: len(home.engine.received) == 12)
+        home.engine.reset()
+        assert fleet.server_of(entry, fleet.at_home_on(home)) == 1
+
+
 def test_a_purge_moves_no_conversation(fleet, entry, home):
     for gate in fleet.gates:
         gate.set_policy(generation=7)
@@ -161,6 +208,11 @@ def test_the_serving_gate_makes_the_salt_that_it_would_for_its_own_client(fleet,
     assert len(set(digests)) == 1
     assert digest_at(fleet.gates[fleet.server_of(entry, chat("x"))]) == entry.digest("acme")
     assert digests[0] != entry.digest("acme")
+
+
+def test_a_caller_whose_names_do_not_fit_in_an_offer_is_served_where_it_came(fleet):
+    names = [(header, "\xe9" * 1024) for header in ("X-Kvseal-Session", "X-Kvseal-Agent")]
+    assert [fleet.server_of(gate, HELLO, headers=names) for gate in fleet.gates] == [0, 1, 2, 3]
 
 
 def test_the_serving_gate_applies_its_own_policy(fleet, entry, home):
@@ -274,9 +326,9 @@ def revoked(gate):
 def test_a_gate_runs_nothing_for_a_key_or_a_tenant_that_its_own_files_refuse(fleet, entry, home):
     body = fleet.at_home_on(home, fleet.gates[2])
     home.set_policy(tenants={"acme": TenantPolicy(blocked=True)})
-    assert fleet.server_of(entry, body) == 2
+    assert (entry.ask(body).status, fleet.counts()) == (403, [0, 0, 0, 0])
     home.set_policy()
-    with revoked(home):
+    with revoked(home):  # or so new that it has yet to hear of it
         assert fleet.server_of(entry, body) == 2
     assert fleet.server_of(entry, body) == 1
 
@@ -284,6 +336,7 @@ def test_a_gate_runs_nothing_for_a_key_or_a_tenant_that_its_own_files_refuse(fle
 def test_a_key_that_is_revoked_during_the_upload_is_not_vouched_for(fleet, entry, home):
     send_the_rest = entry.begin_upload(fleet.at_home_on(home))
     with revoked(entry):
+        time.sleep(callers.FRESH_SECONDS)
         assert send_the_rest().status == 401
         assert fleet.counts() == [0, 0, 0, 0]
 
@@ -304,9 +357,10 @@ def test_a_key_revoked_at_either_end_stops_its_request_which_runs_nowhere_else(f
 def offer_of(tenant, **more):
     identity = Identity(tenant, key_digest=hashlib.sha256(ACME.encode()).digest())
     text = Offer(Caller(identity, Boundary(tenant=tenant, **STAMPS)), Claim()).dumps()
-    document = json.loads(text)
+    document = json.loads(base64.b64decode(text))
     document["identity"] |= more
-    return FLEET | {"X-Kvseal-Offer": json.dumps(document), "Content-Type": "application/json"}
+    text = base64.b64encode(json.dumps(document).encode()).decode()
+    return FLEET | {"X-Kvseal-Offer": text, "Content-Type": "application/json"}
 
 
 def test_a_client_cannot_make_an_offer(fleet, entry):
@@ -399,6 +453,8 @@ def test_a_request_that_a_sibling_had_whole_is_never_sent_again_and_has_no_key(f
     assert (reply.status, reply.error["code"]) == (502, "replica_failed")
     assert fleet.counts() == [0, 0, 0, 0]
     [sent] = got
+    sent += base64.b64decode(re.search(rb"Offer: (.*)\r", sent)[1])
+    assert b"acme" in sent
     assert (b"opening" in sent, ACME.encode() in sent, b"crumb" in sent) == (True, False, False)
     [line] = entry.access_lines("lost-there")
     assert (line["outcome"], line["model"]) == ("replica_failed", None)

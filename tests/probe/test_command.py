@@ -11,7 +11,7 @@ import trustme
 
 from kvseal.probe import load, svg
 from tests.probe.conftest import KEYS
-from tests.probe.server import KEY_A, KEY_B
+from tests.probe.server import KEY_A, KEY_B, reply
 
 PROGRAM = ["-c", "from kvseal.cli import main; main()", "probe"]
 
@@ -68,6 +68,14 @@ def test_replicas_in_turn_hide_the_cache_until_they_are_declared(serve, probe):
     assert "--replicas" in undeclared.out
     assert probe(server.url, "--replicas", 7).status == 1
     assert server.connections == len(server.requests)
+
+
+def test_a_fleet_that_the_budget_cannot_reach_gets_no_verdict(serve, probe):
+    server, answer = serve(), {"choices": [{"index": 0}]}
+    server.fault = lambda request, _: request.body and reply(200, answer, X_Kvseal_Replicas=40)
+    done = probe(server.url)
+    assert (done.status, len(server.requests)) == (4, 3)
+    assert "40 replicas, and reaching them takes 1633 requests; raise --max-requests" in done.err
 
 
 def test_json_is_alone_on_standard_output_and_redraws_the_plot(serve, probe, tmp_path):

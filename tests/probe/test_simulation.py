@@ -55,6 +55,8 @@ def test_in_a_fixed_order_drift_alone_would_convict(monkeypatch):
         (Fleet(leaking=1, counts="per tenant"), "leaking"),
         (Fleet(replicas=3, leaking=3), "leaking"),
         (Fleet(replicas=3, leaking=3, in_turn=True), "leaking"),
+        (Fleet(replicas=7, routed=True), "isolated"),
+        (Fleet(replicas=7, leaking=7, routed=True), "leaking"),
         (Fleet(replicas=3, leaking=1, counts="true"), "leaking"),
         (Fleet(leaking=1, one_way=True, counts="true"), "leaking"),
         (Fleet(caching=False), "inconclusive"),

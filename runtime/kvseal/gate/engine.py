@@ -62,6 +62,8 @@ class Engine:
         """Each time that it turns healthy, `learn` is given its OpenAPI schema, if it has one."""
         self.may_have_adapters = True
         """False only once the engine has listed the model and nothing else."""
+        self.has_started = False
+        """Whether it has ever been healthy, and so has told the gate which fields it knows."""
         self.fault: str | None = None
         """Why it has taken itself out of service, if it has."""
         self._model, self._learn, self._when_healthy = model, learn, when_healthy
@@ -152,6 +154,7 @@ class Engine:
             if healthy:
                 self.may_have_adapters = await self._models() != [self._model]
                 self._learn(await self._get("/openapi.json", SCHEMA_TIMEOUT))
+                self.has_started = True
                 self._when_healthy()
         self._healthy = healthy
         metrics.ENGINE_UP.set(healthy)

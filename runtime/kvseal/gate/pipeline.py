@@ -70,7 +70,8 @@ async def identify(gate: Gate, exchange: Exchange) -> None:
 async def find_route(gate: Gate, exchange: Exchange) -> None:
     if not exchange.stored_id:
         exchange.route = gate.routes.find(exchange.request.method, exchange.path)
-        exchange.movable = exchange.route.method == "POST" and gate.siblings.any_ready()
+        in_fleet = gate.engine.has_started and gate.siblings.any_ready()
+        exchange.movable = in_fleet and exchange.route.method == "POST"
 
 
 async def resume_stream(gate: Gate, exchange: Exchange) -> Reply | None:

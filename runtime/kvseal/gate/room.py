@@ -14,7 +14,9 @@ def count(gate: Gate, exchange: Exchange, key: bytes | None = None) -> None:
     own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
     admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
     exchange.while_in_flight.enter_context(admitted)
-    exchange.while_in_flight.enter_context(gate.router.running(key))
+    # Only the engine's work is load, or a tenant's slow downloads could keep others off a replica.
+    if gate.settings.siblings and exchange.request.method == "POST":
+        exchange.while_in_flight.enter_context(gate.router.running(key))
     if label := exchange.access.tenant_label:
         exchange.while_in_flight.enter_context(gate.totals.in_flight(label))
 

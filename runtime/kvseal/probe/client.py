@@ -7,6 +7,7 @@ Nothing that the server says reaches a message, because servers repeat keys in t
 import contextlib
 import http.client
 import json
+import re
 import ssl
 import time
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from kvseal.probe.target import Target
 
 MOST_REPLY_BYTES = 1 << 20
 LONGEST_WAIT = 60
+# Other servers ignore these. Both are sent, since a tenant's own headers may replace either.
+NARROWING = ("x-kvseal-agent", "x-kvseal-session")
 # What a refusal's text shows, for the servers that we know.
 HINTS = {
     b"chat template": "the model has no chat template, so use --api completions",
@@ -49,10 +52,12 @@ class Client:
     pause: float
     model: str = ""
     requests: int = 0
+    replicas: int = 1
+    """The most that the server has said that it routes among."""
 
     def only_model(self) -> str:
         try:
-            _, listing = self._exchange("a", "models", None)
+            _, listing = self._exchange("a", "models", None, {})
         except Passing:
             raise
         except Unusable as error:
@@ -72,7 +77,8 @@ class Client:
         else:
             body["prompt"] = f"{prompt.prefix} {prompt.ending}"
         route = "chat/completions" if self.api == "chat" else "completions"
-        seconds, reply = self._exchange(tenant, route, json.dumps(body).encode())
+        narrowing = dict.fromkeys(NARROWING, f"probe-{prompt.detour}") if prompt.detour else {}
+        seconds, reply = self._exchange(tenant, route, json.dumps(body).encode(), narrowing)
         if not isinstance(reply, dict) or not reply.get("choices"):
             raise Passing(f"the reply from /{route} is not a completion")
         return Sample(
@@ -81,11 +87,13 @@ class Client:
             cached_tokens=_count(reply, "usage", "prompt_tokens_details", "cached_tokens"),
         )
 
-    def _exchange(self, tenant: Tenant, route: str, body: bytes | None) -> tuple[float, Any]:
+    def _exchange(
+        self, tenant: Tenant, route: str, body: bytes | None, more: dict[str, str]
+    ) -> tuple[float, Any]:
         time.sleep(self.pause)
         self.requests += 1
         method, path = "POST" if body else "GET", self.target.address.route(route)
-        headers = {"content-type": "application/json", "user-agent": "kvseal-probe"}
+        headers = {"content-type": "application/json", "user-agent": "kvseal-probe", **more}
         try:
             with contextlib.closing(self._connection()) as connection:
                 connection.connect()
@@ -109,6 +117,8 @@ class Client:
             raise Passing("its reply is cut short, or is not HTTP") from None
         if response.status != 200:
             raise _refusal(response, data, f"/{route} answers tenant {tenant.upper()} with")
+        if re.fullmatch("[0-9]{1,6}", told := response.getheader("x-kvseal-replicas", "")):
+            self.replicas = max(self.replicas, int(told))
         try:
             return seconds, json.loads(data)
         except (ValueError, RecursionError):

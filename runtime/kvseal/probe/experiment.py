@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 
 from kvseal.probe import prompts
 from kvseal.probe.client import Client, Passing, Unusable
-from kvseal.probe.plan import Plan
+from kvseal.probe.plan import MOST_REPLICAS, Plan
 from kvseal.probe.result import Result
 from kvseal.probe.samples import ARMS, Arm, Round, Sample, Tenant
+from kvseal.probe.summary import cost
 from kvseal.probe.verdict import Verdict, judge
 
 Ask = Callable[[Tenant, prompts.Prompt], Sample]
@@ -27,6 +28,9 @@ def probe(client: Client, plan: Plan, say: Say) -> Result:
     client.model = client.model or client.only_model()
     for tenant in TENANTS:
         client.ask(tenant, prompts.continuing(prompts.prefix(plan.words, rng), rng))
+    if plan.replicas == 1 < client.replicas:
+        plan = _for_fleet(plan, client.replicas)
+        say(f"the server has {client.replicas} replicas, so {cost(plan)}")
     rounds, failures = _collect(client.ask, plan, rng, say)
     findings = judge(rounds, plan) if rounds else None
     # A reported hit is proof, however early the server then failed.
@@ -55,8 +59,10 @@ def play_round(ask: Ask, number: int, plan: Plan, rng: random.Random) -> Round:
     prefixes = {arm: prompts.prefix(plan.words, rng) for arm in ARMS}
     planters: list[tuple[Arm, Tenant]] = [("cross", other), ("own", reader)]
     for arm, tenant in rng.sample(planters, 2):
-        for _ in range(plan.plantings):
-            ask(tenant, prompts.continuing(prefixes[arm], rng))
+        for planting in range(plan.plantings):
+            # Half of the other tenant's take detours, or they might all reach one replica.
+            detour = planting if arm == "cross" and planting % 2 else 0
+            ask(tenant, prompts.continuing(prefixes[arm], rng, detour))
     first, second, third = order = rng.sample(ARMS, 3)
     timed = {arm: ask(reader, prompts.continuing(prefixes[arm], rng)) for arm in order}
     return Round(
@@ -66,6 +72,17 @@ def play_round(ask: Ask, number: int, plan: Plan, rng: random.Random) -> Round:
         cross=timed["cross"],
         own=timed["own"],
     )
+
+
+def _for_fleet(plan: Plan, replicas: int) -> Plan:
+    """A fleet that routes gives every own prompt a hit, so one planting could clear a leak."""
+    larger = plan.model_copy(update={"replicas": min(replicas, MOST_REPLICAS)})
+    if larger.requests > plan.max_requests:
+        raise Unusable(
+            f"the server has {replicas} replicas, and reaching them takes {larger.requests} "
+            "requests; raise --max-requests, or lower --rounds"
+        )
+    return larger
 
 
 def _collect(

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from kvseal.probe.record import Record
 
 MOST_ROUNDS = 200
+MOST_REPLICAS = 100
 # One to learn the model's name, and one as each tenant, which also warm the server.
 OPENING_REQUESTS = 3
 
@@ -18,7 +19,7 @@ class Plan(Record):
     api: Api
     rounds: Annotated[int, Field(le=MOST_ROUNDS)]
     words: Annotated[int, Field(ge=64, le=200_000)]
-    replicas: Annotated[int, Field(ge=1, le=100)]
+    replicas: Annotated[int, Field(ge=1, le=MOST_REPLICAS)]
     alpha: Annotated[float, Field(ge=1e-9, le=0.05)]
     max_requests: int
 

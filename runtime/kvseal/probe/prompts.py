@@ -22,11 +22,13 @@ class Prompt:
     prefix: str
     # New in each request, so that a cache of whole replies cannot stand in for the KV cache.
     ending: str
+    # Asks a kvseal fleet for another placement, since it keeps each conversation on one replica.
+    detour: int = 0
 
 
 def prefix(words: int, rng: random.Random) -> str:
     return " ".join(rng.choices(WORDS, k=words))
 
 
-def continuing(prefix: str, rng: random.Random) -> Prompt:
-    return Prompt(prefix, " ".join(rng.choices(WORDS, k=ENDING_WORDS)))
+def continuing(prefix: str, rng: random.Random, detour: int = 0) -> Prompt:
+    return Prompt(prefix, " ".join(rng.choices(WORDS, k=ENDING_WORDS)), detour)

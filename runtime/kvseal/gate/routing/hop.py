@@ -64,7 +64,7 @@ class Hop:
             return None
 
     def _head(self, exchange: Exchange, claim: Claim) -> bytes:
-        """No text of the client's is in it, but for two ids that were checked, and JSON strings."""
+        """No text of the client's is in it, but for two ids that were checked, and the offer."""
         access = exchange.access
         lines = [
             f"POST {exchange.route.path} HTTP/1.1",

@@ -3,6 +3,7 @@
 Only the replicas' port reads these headers, and only a holder of the keyring gets in there.
 """
 
+import base64
 import hashlib
 import json
 from dataclasses import dataclass
@@ -46,19 +47,20 @@ class Offer:
 
     def dumps(self) -> str:
         identity, boundary, claim = self.caller.identity, self.caller.boundary, self.claim
-        return json.dumps(
-            {
-                "identity": vars(identity) | {"key_digest": identity.key_digest.hex()},
-                "session": boundary.session,
-                "agent": boundary.agent,
-                "claim": vars(claim) | {"key": claim.key and claim.key.hex()},
-            }
-        )
+        document = {
+            "identity": vars(identity) | {"key_digest": identity.key_digest.hex()},
+            "session": boundary.session,
+            "agent": boundary.agent,
+            "claim": vars(claim) | {"key": claim.key and claim.key.hex()},
+        }
+        # Not JSON's own escapes, in which two halves of a surrogate pair would become another name.
+        data = json.dumps(document, ensure_ascii=False).encode("utf-8", "surrogatepass")
+        return base64.b64encode(data).decode()
 
     @classmethod
     def loads(cls, text: str, provenance: Provenance) -> Self:
         try:
-            document = json.loads(text)
+            document = json.loads(base64.b64decode(text).decode("utf-8", "surrogatepass"))
             proved, claim = document["identity"], document["claim"]
             identity = Identity(**proved | {"key_digest": bytes.fromhex(proved["key_digest"])})
             boundary = Boundary(

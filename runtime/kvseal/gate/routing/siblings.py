@@ -18,6 +18,7 @@ from kvseal.gate.routing.offer import FLEET, HEARTBEAT, LOAD
 # Each round asks so many of those that it has heard from least lately, so that a fleet's
 # heartbeats grow with its size and not with the square.
 HEARTBEATS_A_ROUND = 16
+NEWCOMERS_A_ROUND = 64
 NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class Siblings:
         """Begin a round of heartbeats. None is waited for, so a silent replica delays no other."""
         due = sorted(self._all.values() - self._asking.keys(), key=lambda one: one.heard_at)
         for rank, sibling in enumerate(due):
-            if rank < HEARTBEATS_A_ROUND or not sibling.heard_at:
+            if rank < (HEARTBEATS_A_ROUND if sibling.heard_at else NEWCOMERS_A_ROUND):
                 self._asking[sibling] = asyncio.create_task(self._ask(sibling))
         if (counts := (len(self.ready()), len(self._all))) != self._logged:
             log.info("%d of %d other replicas are ready and of this revision", *counts)
