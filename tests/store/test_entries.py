@@ -3,6 +3,7 @@
 import io
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from kvseal import ConfigError, SealedCache, StoreError
 from kvseal.core.policy import Policy, TenantPolicy
 from kvseal.core.salt import Salt
 from kvseal.store.backend import Found
+from kvseal.store.buffers import Staging
 from kvseal.store.entries import Address, Entries
 from tests.store.rig import ACME, GLOBEX, TOKENS, Raw, counting
 from tests.support.processes import free_port
@@ -42,6 +44,32 @@ def test_count_present_gives_the_leading_run_and_opens_nothing(server, ring):
         assert entries.count_present([]) == 0
     assert counts == {"kv_miss:absent": 1}
     assert entries.get_many([a, b, c, d]) == [b"a", b"b", None, b"d"]
+
+
+@pytest.mark.parametrize("gap", [0, 3, 128, 499])
+def test_a_run_fetches_nothing_from_beyond_a_gap_and_asks_for_little(entries, memory, ring, gap):
+    wanted = addresses(ring, 500)
+    entries.put_many([(one, b"block") for one in wanted if one is not wanted[gap]])
+    with (
+        mock.patch.object(memory, "get", wraps=memory.get) as get,
+        mock.patch.object(memory, "exists", wraps=memory.exists) as exists,
+        counting() as counts,
+    ):
+        assert len(entries.get_run(wanted)) == gap
+    fetched, asked = (sum(len(call.args[0]) for call in spy.mock_calls) for spy in (get, exists))
+    assert (fetched, counts["kv_miss:absent"]) == (gap, 1)
+    assert asked <= max(8 * gap, 128)
+
+
+def test_what_was_opened_beyond_a_damaged_entry_is_zeroed(entries, memory, ring, monkeypatch):
+    wanted, opened, allocate = addresses(ring, 3), [], Staging.allocate
+    damaged = Raw(memory).written_by(lambda: entries.put_many([(wanted[1], b"b")]))
+    Raw(memory).set(damaged, b"damaged")
+    entries.put_many([(wanted[0], b"a"), (wanted[2], b"c")])
+    monkeypatch.setattr(Staging, "allocate", lambda *it: opened.append(allocate(*it)) or opened[-1])
+    with counting() as counts:
+        assert entries.get_run(wanted) == [b"a"]
+    assert (opened, counts) == ([b"a", b"\0"], {"kv_hit": 1, "kv_reject_mismatch": 1})
 
 
 def test_which_present_sees_past_a_gap_and_counts_nothing(entries, ring):

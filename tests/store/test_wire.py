@@ -89,7 +89,9 @@ def test_strings_that_arrive_whole_count_against_the_limit_too(monkeypatch, coun
 
 
 @pytest.mark.parametrize("stored", [0, 20, 50])
-def test_the_longest_prefix_takes_one_round_trip(server, open_cache, monkeypatch, stored):
+def test_the_longest_prefix_takes_one_round_trip_to_find_and_one_to_fetch(
+    server, open_cache, monkeypatch, stored
+):
     cache = open_cache(server.url)
     cache.put(ACME, [], b"opens the connection")
     cache.put_blocks(ACME, range(50), [b"block"] * stored, block_size=1)
@@ -103,7 +105,7 @@ def test_the_longest_prefix_takes_one_round_trip(server, open_cache, monkeypatch
 
         monkeypatch.setattr(socket.socket, name, spy)
     assert len(cache.get_blocks(ACME, range(50), block_size=1)) == stored
-    assert " ".join(events).count("send recv_into") == 1
+    assert " ".join(events).count("send recv_into") == 1 + bool(stored)
 
 
 @steady

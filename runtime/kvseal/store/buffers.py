@@ -53,6 +53,10 @@ class Staging:
         return memoryview(taken).cast("B")
 
 
+def wipe(payload: memoryview) -> None:
+    payload[:] = bytes(len(payload))
+
+
 def reading(data: bytes) -> Read:
     """Like a file's `read`, but with no copy."""
     rest = memoryview(data)

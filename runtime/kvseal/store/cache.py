@@ -181,7 +181,7 @@ class SealedCache:
         step: int = 0,
         extra: bytes | str = b"",
     ) -> list[memoryview]:
-        """The payloads of the longest prefix whose blocks are all stored, in one round trip."""
+        """The payloads of the longest prefix whose blocks are all stored."""
 
         def prompts(ring: Keyring) -> list[bytes]:
             return prompt.chain(ring, token_ids, block_size)

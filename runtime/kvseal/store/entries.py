@@ -22,7 +22,7 @@ from kvseal.core.keyring import Keyring
 from kvseal.core.policy import Policy, TenantPolicy
 from kvseal.store import metrics
 from kvseal.store.backend import Backend, Found
-from kvseal.store.buffers import Buffer, Staging, view_of
+from kvseal.store.buffers import Buffer, Staging, view_of, wipe
 from kvseal.store.connect import connect
 from kvseal.store.reporting import Reporter
 
@@ -31,6 +31,8 @@ __all__ = ["Address", "Entries"]
 DEFAULT_MAX_ENTRY_BYTES = 256 << 20
 # Redis takes no value past 512 MiB.
 LARGEST_ENTRY_BYTES = (512 << 20) - OVERHEAD
+# A run is looked up in rounds that grow, so a long prompt that is not there costs little.
+FIRST_LOOKUP, LOOKUP_GROWTH = 128, 8
 
 
 class Moment(NamedTuple):
@@ -120,22 +122,24 @@ class Entries:
         return self._get(addresses, stop_at_miss=False)
 
     def get_run(self, addresses: Sequence[Address]) -> list[memoryview]:
-        """The payloads up to the first miss, which is the only one that is counted."""
-        return [found for found in self._get(addresses, stop_at_miss=True) if found is not None]
+        """The payloads up to the first miss, which is the only one that is counted.
+
+        It asks first which are there, so that it fetches nothing from beyond a gap.
+        """
+        count, reason = self._leading_run(addresses)
+        run = [one for one in self._get(addresses[:count], stop_at_miss=True) if one is not None]
+        if len(run) == count < len(addresses):
+            _series(addresses[count]).miss(reason)
+        return run
 
     def count_present(self, addresses: Sequence[Address]) -> int:
         """How many of the leading addresses hold something. The first that does not is a miss.
 
         Nothing is opened, so a read of them can still miss.
         """
-        moment = self._moment()
-        reasons = [*_bars(addresses, moment), "absent"]
-        allowed = next(index for index, reason in enumerate(reasons) if reason)
-        found = self._exists(addresses[:allowed], moment)
-        count = [*(found or ()), False].index(False)
+        count, reason = self._leading_run(addresses)
         if count < len(addresses):
-            reason = "store_fault" if found is None else reasons[count]
-            _series(addresses[count]).miss(reason or "absent")
+            _series(addresses[count]).miss(reason)
         return count
 
     def which_present(self, addresses: Sequence[Address]) -> list[bool]:
@@ -159,6 +163,19 @@ class Entries:
     def _locate(self, address: Address, ring: Keyring) -> Place:
         header = Header.of(address, ring, self._keyspace.prefix)
         return Place(self._keyspace.entry(address, header.address_digest), header)
+
+    def _leading_run(self, addresses: Sequence[Address]) -> tuple[int, str]:
+        """How many of the leading addresses hold something, and why the next does not."""
+        moment, count = self._moment(), 0
+        while asked := addresses[count : max(count * LOOKUP_GROWTH, FIRST_LOOKUP)]:
+            reasons = [*_bars(asked, moment), "absent"]
+            allowed = next(index for index, reason in enumerate(reasons) if reason)
+            if (found := self._exists(asked[:allowed], moment)) is None:
+                return count, "store_fault"
+            count += (run := [*found, False].index(False))
+            if run < len(asked):
+                return count, reasons[run] or "absent"
+        return count, "absent"
 
     def _exists(self, addresses: Sequence[Address], moment: Moment | None) -> list[bool] | None:
         """Whether each holds something, in one round trip, or None after a fault."""
@@ -198,6 +215,9 @@ class Entries:
             hits.append(None if bar else self._count(address, *next(fetched), ttl))
             if stop_at_miss and not hits[-1]:
                 break
+        for _, unused in fetched:
+            if isinstance(unused, Found) and isinstance(unused.result, Hit):
+                wipe(unused.result.payload)
         if moment and any(hits):
             self._renew(list(filter(None, hits)), moment.policy)
         return [hit.payload if hit else None for hit in hits]
