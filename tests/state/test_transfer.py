@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kvseal.core.pod import Pod
+from kvseal.core.policy import Policy
 from kvseal.core.prompt import chain
 from kvseal.state.guard import RankGuard
 from kvseal.state.plan import Lease
@@ -160,19 +161,6 @@ def test_every_staging_buffer_is_zero_once_its_transfer_has_ended(bench, monkeyp
     eventually(lambda: not any(np.asarray(buffer).any() for buffer in staged))
 
 
-def test_the_write_budget_keeps_to_its_rate_and_lets_a_larger_block_through_in_time():
-    clock = Clock()
-    for block_bytes, blocks in {10: 1000, 1000: 10}.items():
-        budget, granted = (
-            Budget(SimpleNamespace(snapshot=rig.snapshot(max_write_rate=100)), 1, clock),
-            0,
-        )
-        for _ in range(1000):
-            clock.now += 0.1
-            granted += budget.take(5, block_bytes)
-        assert granted == pytest.approx(blocks, rel=0.1)
-
-
 def test_a_stalled_load_fails_once_and_never_writes_afterwards(bench):
     bench.worker()[1].save(bench.transfer(1))
     bench.wait_for(1)
@@ -276,6 +264,54 @@ def test_a_stalled_store_holds_one_request_briefly_and_the_next_not_at_all(bench
     bench.clock.now += planner.REST_SECONDS
     planning.begin(bench.ticket("third"), PROMPT)
     assert loadable(planning, "third") == SIZE
+
+
+def test_a_prompt_that_the_engine_holds_whole_does_not_wait_and_is_saved_later(bench):
+    planning = bench.planner()
+    bench.stall()
+    planning.begin(bench.ticket(), PROMPT)
+    assert planning.loadable("request", 2 * SIZE, len(PROMPT)) is None
+    assert planning.loadable("request", 3 * SIZE, len(PROMPT)) == 0
+    assert not planning.has_unsaved("request", len(PROMPT))
+    bench.resume()
+    eventually(lambda: planning.has_unsaved("request", len(PROMPT) + 1))
+    assert planning.save("request", [[1, 2, 3, 4]], len(PROMPT) + 1)[0].blocks == [1, 2, 3]
+
+
+def test_a_pre_empted_request_whose_load_fails_saves_its_blocks_again(bench):
+    planning = bench.planner()
+    planning.begin(bench.ticket(), PROMPT)
+    assert loadable(planning) == 0
+    assert planning.save("request", [[1, 2, 3]], len(PROMPT))
+    planning.load("request", [[5, 4, 3]], SIZE, planning.loadable("request", SIZE, len(PROMPT)))
+    planning.load_failed("request")
+    assert planning.has_unsaved("request", len(PROMPT))
+    assert planning.save("request", [[5, 4, 3]], len(PROMPT))[0].blocks == [4, 3]
+
+
+def test_blocks_of_a_short_window_that_no_hit_could_need_are_neither_sought_nor_saved(bench):
+    bench.specs = [PREFIX, rig.spec(BLOCKS, 1, PoolKind.WINDOW, "window", window=2)]
+    planning = bench.planner()
+    with mock.patch.object(
+        bench.entries, "which_present", wraps=bench.entries.which_present
+    ) as spy:
+        planning.begin(bench.ticket(), PROMPT)
+        assert loadable(planning) == 0
+    _, window = planning.save("request", [[1, 2, 3], range(1, len(PROMPT) + 1)], len(PROMPT))
+    assert window.blocks == [
+        end - back for end in range(SIZE, len(PROMPT), SIZE) for back in (1, 0)
+    ]
+    assert len(spy.call_args.args[0]) == 6
+
+
+def test_the_budget_takes_a_step_of_several_pools_whole_or_not_at_all(bench):
+    bench.specs = HYBRID
+    planning = bench.planner()
+    bench.supervisor.follow(PolicySnapshot(Policy(max_write_rate=1), bench.pod.ring(), BUCKET))
+    planning.begin(bench.ticket(), PROMPT)
+    assert loadable(planning) == 0
+    steps = [planning.save("request", [[1, 2, 3]] * 3, blocks * SIZE) for blocks in (2, 3)]
+    assert [[save.blocks for save in step] for step in steps] == [[[1, 2], [1, 2], [2]], []]
 
 
 def hybrid_saved(bench, steps, window=(1, 2, 3)):

@@ -1,5 +1,6 @@
 """The scheduler's half of a transfer: it decides which blocks to load and save, and never waits."""
 
+import functools
 import logging
 import math
 import time
@@ -38,6 +39,7 @@ class _Prompt:
     pools: list[StoredBlocks] = field(default_factory=list)
     next_save: float = math.inf  # in tokens computed
     loading: list[range] | None = None
+    returns: int = 0
 
 
 class Planner:
@@ -66,6 +68,7 @@ class Planner:
         self._grain = math.lcm(*(pool.block_size for pool in supervisor.pools))
         self._lookahead = lookahead
         self._budget = budget
+        supervisor.followers.append(budget.conversations.follow)
         self._clock = clock
         self._prompts: dict[str, _Prompt] = {}
         self._resting_until = clock()
@@ -88,15 +91,13 @@ class Planner:
         prompt = self._prompts.get(request_id)
         if prompt is None or prompt.loading is not None:  # one try, or a failure would loop
             return 0
-        if prompt.lookup is not None:
-            if not prompt.lookup.done() and self._clock() < prompt.deadline:
-                return None
-            if not prompt.lookup.done() or prompt.lookup.exception():
-                self._rest(request_id)
-                return 0
-            prompt.pools, prompt.lookup, prompt.next_save = prompt.lookup.result(), None, 0
         # The last token is always computed, as on a hit in the engine, so the outputs are equal.
-        return longest_hit(prompt.pools, cached, total - 1) - cached
+        most = (total - 1) // self._grain * self._grain
+        if cached >= most:
+            return 0
+        if not self._has_answer(prompt):
+            return None if request_id in self._prompts else 0
+        return longest_hit(prompt.pools, cached, most) - cached
 
     def load(self, request_id: str, tables: Tables, cached: int, tokens: int) -> list[Transfer]:
         """The transfers for an answer of `loadable`, now that the request has its blocks."""
@@ -109,10 +110,15 @@ class Planner:
         if (prompt := self._prompts.get(request_id)) and prompt.loading:
             for pool, run in zip(prompt.pools, prompt.loading, strict=True):
                 pool.present[run.start :] = [False] * (len(pool.present) - run.start)
+                # A request that was pre-empted has offered them once already.
+                pool.offered = min(pool.offered, run.start)
+            prompt.next_save = 0
 
     def has_unsaved(self, request_id: str, computed: int) -> bool:
         prompt = self._prompts.get(request_id)
-        return prompt is not None and computed >= prompt.next_save and not prompt.ticket.owner.bar
+        if prompt is None or not self._has_answer(prompt):
+            return False
+        return computed >= prompt.next_save and not prompt.ticket.owner.bar
 
     def save(
         self, request_id: str, tables: Tables, computed: int, checkpoints: Container[int] = ()
@@ -124,21 +130,22 @@ class Planner:
         though the step ends elsewhere.
         """
         prompt, saves = self._prompts[request_id], []
-        for at, (pool, ranks) in enumerate(zip(prompt.pools, self._stores, strict=True)):
-            wanted = pool.offer(computed, tables[at], checkpoints)
-            granted = self._budget.take(len(wanted), sum(store.block_bytes for store in ranks))
-            if granted:
-                saves.append(self._transfer(prompt, at, wanted[:granted], tables))
+        offers = zip(prompt.pools, tables, strict=True)
+        wanted = [pool.offer(computed, table, checkpoints) for pool, table in offers]
+        granted = self._grant(prompt, wanted)
+        for at, (pool, columns) in enumerate(zip(prompt.pools, granted, strict=True)):
+            if columns:
+                saves.append(self._transfer(prompt, at, columns, tables))
                 self._supervisor.begin_save(prompt.ticket)
-                for column in wanted[:granted]:
-                    pool.present[column] = True
-            if granted < len(wanted):
-                # Nothing after a gap could be loaded, so the rest of the prompt goes too.
-                dropped = pool.present[wanted[granted] :].count(False) * len(ranks)
-                count_dropped(prompt.ticket.owner.holder.salt, "write_rate", dropped)
-                prompt.next_save = math.inf
-                return saves
+            for column in columns:
+                pool.present[column] = True
         prompt.next_save = min(pool.next_whole for pool in prompt.pools)
+        if granted != wanted:
+            # Nothing after a gap could be loaded, so the rest of the prompt goes too.
+            prompt.next_save = math.inf
+            for pool, ranks, columns in zip(prompt.pools, self._stores, wanted, strict=True):
+                rest = pool.lacking(range(min(columns, default=pool.offered), len(pool.present)))
+                count_dropped(prompt.ticket.owner.holder.salt, "write_rate", len(rest) * len(ranks))
         return saves
 
     def end(self, request_id: str) -> None:
@@ -147,6 +154,32 @@ class Planner:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _has_answer(self, prompt: _Prompt) -> bool:
+        """Take the store's answer if it has come. A prompt whose lookup has failed is ended."""
+        if (lookup := prompt.lookup) is None:
+            return True
+        if not lookup.done() and self._clock() < prompt.deadline:
+            return False
+        if not lookup.done() or lookup.exception():
+            self._rest(prompt.ticket.request_id)
+            return False
+        prompt.pools, prompt.lookup, prompt.next_save = lookup.result(), None, 0
+        finest = max((pool.fingerprints for pool in prompt.pools), key=len)
+        prompt.returns = self._budget.conversations.note(prompt.ticket.owner.holder, finest)
+        return True
+
+    def _grant(self, prompt: _Prompt, wanted: list[list[int]]) -> list[list[int]]:
+        """The columns that the budget allows, of those wanted in each pool."""
+        take = functools.partial(
+            self._budget.take, prompt.ticket.owner.holder.tenant, prompt.returns
+        )
+        sizes = [sum(store.block_bytes for store in ranks) for ranks in self._stores]
+        if len(wanted) == 1:
+            return [wanted[0][: take(len(wanted[0]), sizes[0])]]
+        # A hit needs every pool's part at one token, so a step is saved whole or not at all.
+        total = sum(len(columns) * size for columns, size in zip(wanted, sizes, strict=True))
+        return wanted if total and take(1, total) else [[] for _ in wanted]
 
     def _transfer(
         self, prompt: _Prompt, pool: int, columns: Sequence[int], tables: Tables
@@ -171,20 +204,22 @@ class Planner:
         }
         for spec, ranks in zip(self._supervisor.pools, self._stores, strict=True):
             fingerprints = chains[spec.block_size]
-            present = self._present(spec.kind, ranks, salt, fingerprints)
-            found.append(StoredBlocks(spec, fingerprints, present))
+            pool = StoredBlocks(spec, fingerprints, [False] * len(fingerprints), self._grain)
+            for column in self._present(pool, ranks, salt):
+                pool.present[column] = True
+            found.append(pool)
         return found
 
-    def _present(
-        self, kind: PoolKind, ranks: list[BlockStore], salt: Salt, fingerprints: list[bytes]
-    ) -> list[bool]:
+    def _present(self, pool: StoredBlocks, ranks: list[BlockStore], salt: Salt) -> list[int]:
+        """The columns of which the store has every rank's share."""
+        columns, each = pool.lacking(range(len(pool.present))), len(ranks)
+        fingerprints = [pool.fingerprints[column] for column in columns]
         by_block = zip(*(store.addresses(salt, fingerprints) for store in ranks), strict=True)
         addresses = [address for shares in by_block for address in shares]
-        if kind is PoolKind.PREFIX:
-            run = self._entries.count_present(addresses) // len(ranks)
-            return [at < run for at in range(len(fingerprints))]
+        if pool.spec.kind is PoolKind.PREFIX:
+            return columns[: self._entries.count_present(addresses) // each]
         shares = self._entries.which_present(addresses)
-        return [all(shares[at : at + len(ranks)]) for at in range(0, len(shares), len(ranks))]
+        return [one for at, one in enumerate(columns) if all(shares[at * each : (at + 1) * each])]
 
     def _rest(self, request_id: str) -> None:
         self.end(request_id)

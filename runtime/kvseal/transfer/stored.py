@@ -1,7 +1,7 @@
 """What the store has of one prompt, in each pool, and what follows from that."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvseal.state.pools import NULL_BLOCK, PoolKind, PoolSpec
@@ -14,6 +14,8 @@ class StoredBlocks:
     spec: PoolSpec
     fingerprints: list[bytes]
     present: list[bool]
+    grain: int
+    """Hits end at multiples of this many tokens."""
     offered: int = 0
     """The blocks before this one have had their chance to be saved."""
 
@@ -21,6 +23,14 @@ class StoredBlocks:
         """The columns to load for a hit of so many tokens, beyond the engine's `cached` ones."""
         size = self.spec.block_size
         return range(max(self.spec.first_needed(hit), cached // size), hit // size)
+
+    def is_of_use(self, column: int) -> bool:
+        """Whether any hit could need it. A short window leaves most of a grain's blocks out."""
+        next_end = math.ceil((column + 1) * self.spec.block_size / self.grain) * self.grain
+        return self.spec.first_needed(next_end) <= column
+
+    def lacking(self, columns: Iterable[int]) -> list[int]:
+        return [at for at in columns if not self.present[at] and self.is_of_use(at)]
 
     def has(self, columns: range) -> bool:
         return all(self.present[columns.start : columns.stop])
@@ -41,7 +51,7 @@ class StoredBlocks:
             # The running state is its block's only in the step that ends where the block does.
             running = None if rest else whole - 1
             columns = [at for at in columns if at == running or table[at] in checkpoints]
-        return [at for at in columns if not self.present[at] and table[at] != NULL_BLOCK]
+        return [at for at in self.lacking(columns) if table[at] != NULL_BLOCK]
 
 
 def longest_hit(pools: Sequence[StoredBlocks], cached: int, most: int) -> int:

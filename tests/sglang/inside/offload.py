@@ -86,3 +86,21 @@ def test_nothing_is_saved_after_a_violation(stored):
     stored.run("later", prompt := tokens(9))
     assert stored.run("again", prompt) == 0
     assert any(one.labels["reason"] == "violation" for one in metrics.DROPPED.collect()[0].samples)
+
+
+def test_a_prompt_that_the_engine_holds_whole_does_not_wait_for_the_store(stored):
+    stored.run("first", prompt := tokens(9))
+    with stalled(stored, "count_present") as called:
+        assert (stored.run("again", prompt), called.is_set()) == (8, False)
+
+
+def test_a_spent_budget_still_saves_a_conversation_that_has_come_back(stored):
+    storage = stored.scheduler._storage
+    # A burst is 15 pages, of which a new conversation may have 4, and a first return 4 more.
+    stored.follow(scrub="Immediate", max_write_rate=storage._store.block_bytes // 4)
+    with mock.patch.object(storage._budget, "_clock", return_value=storage._budget._filled_at):
+        stored.run("spends it", tokens(17))
+        stored.run("new", other := tokens(17))
+        stored.run("first", first := tokens(9))
+        stored.run("second", second := first + tokens(8))
+        assert (stored.run("new, again", other), stored.run("second, again", second)) == (0, 16)

@@ -102,6 +102,8 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         if holder := self.supervisor.verify(request.cache_salt):
             request.kvseal = requests.Admitted(holder, holder.tenant, next(self._arrivals))
             self._set_apart_if_barred(request)
+            if self._storage:
+                self._storage.returning.note(request)
         return request
 
     def _add_request_to_queue(self, request: Any, *args: Any, **kwargs: Any) -> None:

@@ -35,8 +35,11 @@ class _Chain:
         return owner + keyed_hash(self.key, self.adapters.get(extra_key or "", extra_key)).hex()
 
     def extend(self, key: Any, before: str, page_size: int) -> list[str]:
+        return self.names(key.raw_token_ids(), before, page_size)
+
+    def names(self, token_ids: Sequence[int], before: str, page_size: int) -> list[str]:
         owner, link = before[:OWNER_DIGITS], bytes.fromhex(before[OWNER_DIGITS:])
-        tokens, names = array.array("q", key.raw_token_ids()), []
+        tokens, names = array.array("q", token_ids), []
         for start in range(0, len(tokens), page_size):
             link = keyed_hash(self.key, link, tokens[start : start + page_size].tobytes())
             names.append(owner + link.hex())
@@ -57,6 +60,13 @@ def install(settings: Any) -> None:
 def follow(snapshot: PolicySnapshot) -> None:
     if snapshot.ring:
         _chain.key = snapshot.ring.identity_key("prompt-page")
+
+
+def of_prompt(request: Any, page_size: int) -> list[str]:
+    """The names that the whole pages of a request's prompt will have."""
+    tokens = request.origin_input_ids
+    seed = _chain.seed(request.extra_key, request.cache_salt)
+    return _chain.names(tokens[: len(tokens) // page_size * page_size], seed, page_size)
 
 
 def parse(names: Sequence[str]) -> tuple[Salt | None, list[bytes]]:

@@ -13,6 +13,7 @@ from kvseal.engines import contract
 from kvseal.engines.contract import BlockFormat, BlockStore, Budget, Holder, Supervisor
 from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.offload.host_pool import HostPool
+from kvseal.engines.sglang.offload.returning import ReturningPages
 from kvseal.engines.sglang.patches import STORE
 
 # Raise it when the bytes of a page change their meaning: old entries then become misses.
@@ -38,6 +39,7 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         self._supervisor = supervisor
         # The rate is the pod's, and each writer has an equal share of it.
         self._budget = Budget(supervisor.ledger, self._share[1] * get_parallel().dp_size)
+        self.returning = ReturningPages(supervisor, self._budget, cache.page_size)
         supervisor.followers += [keys.follow, self.host.staging.follow]
         supervisor.staged = self.host.staging.stale
         STORE.wrap(cache, "_handle_prefetch_result", functools.partial(_forget_misses, cache))
@@ -63,7 +65,8 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
             return [True] * len(names)
         # After a violation, nothing says which pages on their way here are sound.
         spoiled = self._supervisor.violated
-        allowed = 0 if spoiled else self._budget.take(len(names), store.block_bytes)
+        asked = salt.tenant_label, self.returning.returns(names), len(names), store.block_bytes
+        allowed = 0 if spoiled else self._budget.take(*asked)
         contract.count_dropped(salt, "violation" if spoiled else "write_rate", len(names) - allowed)
         stored: list[bool] = []
         for start in range(0, allowed, store.batch):
