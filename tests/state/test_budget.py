@@ -44,7 +44,7 @@ class Pod:
         return self.budget.conversations.note(holder, blocks)
 
 
-@pytest.mark.parametrize(("size", "shares"), [(1, 1), (1, 4), (200 * RATE, 1)])
+@pytest.mark.parametrize(("size", "shares"), [(1, 1), (1, 4), (400 * RATE, 1)])
 def test_it_keeps_to_its_rate_and_lets_a_block_larger_than_a_burst_through_in_time(size, shares):
     pod, asks = Pod(shares), {name: {"size": size} for name in ("acme", "zephyr")}
     pod.run(1, **asks)
@@ -63,33 +63,33 @@ def test_what_goes_unused_is_kept_for_a_burst_up_to_a_limit():
 
 def test_the_more_often_a_conversation_has_come_back_the_more_of_a_burst_is_left_for_it():
     pod = Pod()
-    assert [pod.take(returns=n) for n in (0, 0, 1, 2, 3, 9)] == [1500, 0, 1500, 1500, 1500, 0]
+    assert [pod.take(returns=n) for n in (0, 0, 1, 2, 3, 9)] == [1200, 0, 3600, 3600, 3600, 0]
 
 
 def test_new_conversations_get_the_whole_rate_if_none_comes_back():
     pod = Pod()
-    pod.run(100, acme={"returns": 0})
+    pod.run(200, acme={"returns": 0})
     assert pod.run(100, acme={"returns": 0})["acme"] == 100 * RATE
 
 
 @pytest.mark.parametrize(("weight", "share"), [(1, 1 / 2), (3, 3 / 4)])
 def test_a_flood_of_returning_conversations_takes_nothing_of_another_tenants_share(weight, share):
     pod = Pod(tenants={"zephyr": TenantPolicy(weight=weight)})
-    pod.run(100, acme={}, zephyr={"returns": 0})
+    pod.run(200, acme={}, zephyr={"returns": 0})
     assert pod.run(100, acme={}, zephyr={"returns": 0})["zephyr"] == 100 * RATE * share
 
 
 def test_a_quiet_tenant_keeps_its_burst_and_the_rest_of_its_share_goes_to_others():
     pod = Pod()
     pod.take("zephyr", blocks=0)
-    pod.run(100, acme={})
+    pod.run(200, acme={})
     assert pod.run(100, acme={})["acme"] == 100 * RATE
     assert pod.take("zephyr") == BURST_SECONDS * RATE / 2
 
 
 def test_a_tenant_that_has_gone_is_forgotten_but_not_its_debt():
     pod = Pod(ttl=10)
-    assert pod.take("zephyr", blocks=1, size=200 * RATE) == 1
+    assert pod.take("zephyr", blocks=1, size=400 * RATE) == 1
     pod.take("globex", blocks=0)
     pod.run(20, acme={})
     assert (len(pod.budget._tenants), pod.take("zephyr")) == (2, 0)

@@ -17,9 +17,9 @@ from kvseal.state.ledger import Ledger
 from kvseal.transfer.conversations import Conversations
 
 # The tenants' buckets together hold this long a stretch of the rate, and so does the spare one.
-BURST_SECONDS = 60
+BURST_SECONDS = 120
 # The part of a bucket that a conversation must leave, by how often it has come back.
-RESERVES = (0.75, 0.5, 0.25, 0.0)
+RESERVES = (0.9, 0.6, 0.3, 0.0)
 # A refill visits every tenant, so it is not done for each save.
 REFILL_SECONDS = 1.0
 

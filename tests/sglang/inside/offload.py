@@ -96,8 +96,8 @@ def test_a_prompt_that_the_engine_holds_whole_does_not_wait_for_the_store(stored
 
 def test_a_spent_budget_still_saves_a_conversation_that_has_come_back(stored):
     storage = stored.scheduler._storage
-    # A burst is 15 pages, of which a new conversation may have 4, and a first return 4 more.
-    stored.follow(scrub="Immediate", max_write_rate=storage._store.block_bytes // 4)
+    # A burst is 24 pages, of which a new conversation may have 3, and a first return 7 more.
+    stored.follow(scrub="Immediate", max_write_rate=storage._store.block_bytes // 5)
     with mock.patch.object(storage._budget, "_clock", return_value=storage._budget._filled_at):
         stored.run("spends it", tokens(17))
         stored.run("new", other := tokens(17))

@@ -133,10 +133,10 @@ def test_a_spent_budget_still_saves_a_conversation_that_has_come_back():
     core = Core(False, store=True)
     planner = core.scheduler.connector._planner
     planner._budget._clock = lambda: planner._budget._filled_at
-    # A burst is 12 blocks, of which a new conversation may have 3, and a first return 3 more.
+    # A burst is 24 blocks, of which a new conversation may have 3, and a first return 7 more.
     set_policy(ENV, max_write_rate=planner._stores[0][0].block_bytes // 5)
     counts = []
     for name, prompt in {"a": [*OTHER, *OTHER], "b": SECRET, "c": [*SECRET, *OTHER]}.items():
         core.run(name, prompt)
         counts.append(saved(core))
-    assert counts == [3, 3, 6]
+    assert counts == [3, 3, 7]
