@@ -15,32 +15,39 @@ from pathlib import Path
 
 SUITES = (
     *("vllm", "hits", "store", "scrub", "ledger", "sglang", "purge"),
-    *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory"),
+    *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory", "fleet"),
 )
+# What `fleet` is made of. Each can run alone.
+PARTS = ("fleet.placement", "fleet.budget", "fleet.routers", "fleet.first_token", "hop")
+NEED_TRACE = ("hits", "fleet", *PARTS[:3])
 GPU_SUITES = ("scrub", "ledger", "vllm")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", metavar="SUITE", nargs="*", help=f"any of {', '.join(SUITES)}")
+    add("suites", metavar="SUITE", nargs="*", help=f"any of {', '.join(SUITES + PARTS)}")
     add("--seconds", type=float, default=2, help="for each row (default: %(default)s)")
-    add("--trace", type=Path, help="the trace that `hits` replays; see docs/performance.md")
+    add(
+        "--trace",
+        type=Path,
+        help="the trace that `hits` and `fleet` replay; see docs/performance.md",
+    )
     add("--device", choices=["cpu", "cuda"], default="cpu", help="(default: %(default)s)")
     add("--check", action="store_true", help="exit with 1 if a target is missed")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
+    if unknown := set(args.suites) - {*SUITES, *PARTS}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     if args.trace and not args.trace.is_file():
         parser.error(f"there is no file {args.trace}")
-    if "hits" in args.suites and not args.trace:
-        parser.error("hits needs a trace; docs/performance.md says where to get it")
+    if not args.trace and (needy := next((s for s in args.suites if s in NEED_TRACE), None)):
+        parser.error(f"{needy} needs TRACE=PATH; docs/performance.md says where to get the trace")
     if args.device == "cuda" and (reason := _lacking_for_gpu()):
         sys.exit(f"The GPU benchmarks cannot run: {reason}.")
     suites = list(args.suites or (GPU_SUITES if args.device == "cuda" else SUITES))
-    if "hits" in suites and not args.trace:
-        print("Leaving out hits, which needs TRACE=PATH; see docs/performance.md.")
-        suites.remove("hits")
+    if not args.trace and set(suites) & set(NEED_TRACE):
+        print("Leaving out hits and fleet, which need TRACE=PATH; see docs/performance.md.")
+        suites = [suite for suite in suites if suite not in NEED_TRACE]
     return _run(suites, args)
 
 

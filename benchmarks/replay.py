@@ -28,6 +28,12 @@ class Request:
     ids: list[int]
     """One for each block, which stands for the block and all before it."""
     tokens: int
+    answer: int = 0
+
+    @property
+    def duration(self):
+        """The seconds for which it is in flight, on an engine that gives 33 tokens a second."""
+        return 1 + 0.03 * self.answer
 
     @property
     def whole(self):
@@ -39,18 +45,21 @@ def read(path):
     """A trace in Mooncake's format, gzipped or not."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
         return [
-            Request(one["timestamp"] / 1000, one["hash_ids"], one["input_length"])
+            Request(
+                one["timestamp"] / 1000, one["hash_ids"], one["input_length"], one["output_length"]
+            )
             for one in map(json.loads, lines)
         ]
 
 
-def as_chat(request):
+def messages_of(blocks):
     """The first block is taken for the system prompt, and the second for the user's opening."""
-    roles = ["system", *["user", "assistant"] * len(request.ids)]
-    messages = [
-        {"role": role, "content": str(id_)} for role, id_ in zip(roles, request.ids, strict=False)
-    ]
-    return _opening("/v1/chat/completions", {"messages": messages})
+    roles = ["system", *["user", "assistant"] * len(blocks)]
+    return [{"role": role, "content": str(one)} for role, one in zip(roles, blocks, strict=False)]
+
+
+def as_chat(request):
+    return _opening("/v1/chat/completions", {"messages": messages_of(request.ids)})
 
 
 def as_completion(request):
@@ -100,18 +109,29 @@ def stock(trace, blocks=None):
     return hits
 
 
-def sealed(trace, openings, policy, blocks=None, ring=None):
-    """Hits in each minute. Each keyring gives the conversations other phases."""
-    ring, pool, hits, now = ring or Keyring.generate(), _pool(trace, blocks), Counter(), 0.0
-    ledger = Ledger([IdSpace("kv", pool.size)], lambda _, ids: pool.unindex(ids), lambda: now)
-    kv = ledger.spaces["kv"]
-    for request, opening in zip(trace, openings, strict=True):
-        now = request.seconds
-        ledger.follow(PolicySnapshot(policy, ring, int(now // policy.epoch)))
-        ledger.expire()
-        ticket = ledger.admit(
-            "request", Holder(salt_of(BOUNDARY, opening, ring, policy, now), ring.identity)
+class Replica:
+    """A pool under the ledger's lifetimes."""
+
+    def __init__(self, pool, ring, policy):
+        self._pool, self._ring, self._policy, self.now = pool, ring, policy, 0.0
+        self.ledger = Ledger(
+            [IdSpace("kv", pool.size)], lambda _, ids: pool.unindex(ids), self.clock
         )
+
+    def clock(self):
+        return self.now
+
+    def serve(self, request, salt):
+        """Returns how many blocks it hit."""
+        ledger, pool, kv, self.now = (
+            self.ledger,
+            self._pool,
+            self.ledger.spaces["kv"],
+            request.seconds,
+        )
+        ledger.follow(PolicySnapshot(self._policy, self._ring, int(self.now // self._policy.epoch)))
+        ledger.expire()
+        ticket = ledger.admit("request", Holder(salt, self._ring.identity))
         hit, taken = pool.serve(ticket.owner.number, request.whole)
         kv.share(hit)
         kv.allocate(taken)
@@ -120,7 +140,20 @@ def sealed(trace, openings, policy, blocks=None, ring=None):
         ledger.dismiss(ticket)
         ledger.close_step()
         ledger.confirm_step()
-        hits[now // 60] += len(hit)
+        return len(hit)
+
+
+def salts(trace, openings, ring, policy):
+    pairs = zip(trace, openings, strict=True)
+    return [salt_of(BOUNDARY, opening, ring, policy, one.seconds) for one, opening in pairs]
+
+
+def sealed(trace, openings, policy, blocks=None, ring=None):
+    """Hits in each minute. Each keyring gives the conversations other phases."""
+    ring, hits = ring or Keyring.generate(), Counter()
+    replica = Replica(_pool(trace, blocks), ring, policy)
+    for request, salt in zip(trace, salts(trace, openings, ring, policy), strict=True):
+        hits[request.seconds // 60] += replica.serve(request, salt)
     return hits
 
 

@@ -21,6 +21,7 @@ from benchmarks.measure import Row
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.models import model_folder
 from kvseal.core.policy import Policy
+from kvseal.standalone.state import State
 from tests.support.processes import eventually, free_port, running
 from tests.vllm import pod
 
@@ -77,11 +78,13 @@ def stock(folder, command, env):
 
 
 @contextlib.contextmanager
-def sealed(folder, model, flags, engine_args, env):
+def sealed(folder, model, flags, engine_args, env, ring=None):
     port, admin_port = free_port(), free_port()
     (keys := (state := folder / f"sealed-{port}") / "keys").mkdir(parents=True)
     for tenant, key in KEYS.items():
         (keys / tenant).write_text(key)
+    if ring:
+        ring.save(State(state).keyring)
     command = [Path(sys.executable).with_name("kvseal"), "serve", model, f"--name={NAME}", *flags]
     command += [f"--port={port}", f"--admin-port={admin_port}", f"--state={state}"]
     command += [f"--api-keys={keys}", "--", *engine_args]

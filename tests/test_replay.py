@@ -22,6 +22,7 @@ def sealed(trace, sent_as=replay.as_chat, blocks=None, **policy):
 
 def test_a_trace_is_read_in_seconds_and_a_partial_block_is_never_hit(tmp_path):
     line = {"timestamp": 61000, "input_length": BLOCK_TOKENS + 1, "hash_ids": [0, 1]}
+    line["output_length"] = 1
     (path := tmp_path / "trace.gz").write_bytes(gzip.compress(f"{json.dumps(line)}\n".encode() * 2))
     assert replay.stock(replay.read(path)) == {1: 1}
 

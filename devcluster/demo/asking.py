@@ -1,8 +1,10 @@
 """Sending a long prompt through the official client, and seeing whether it hit a cache."""
 
+import itertools
 import random
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from openai import OpenAI
 
@@ -26,17 +28,21 @@ class Answer:
 class Tenant:
     url: str
     key: str = field(repr=False)
+    model: str = "chat"
 
     def client(self) -> OpenAI:
         # A retry would hide a failed request.
         return OpenAI(base_url=self.url, api_key=self.key, max_retries=0, timeout=300)
 
-    def ask(self, prompt: str) -> Answer:
+    def ask(self, *turns: str) -> Answer:
+        """The user's turns, with the model's answers between them."""
+        roles = itertools.cycle(("user", "assistant"))
+        messages: Any = [{"role": next(roles), "content": turn} for turn in turns]
         with self.client() as client:
             completions, started = client.chat.completions, time.perf_counter()
             stream = completions.create(
-                model="chat",
-                messages=[{"role": "user", "content": prompt}],
+                model=self.model,
+                messages=messages,
                 max_tokens=4,
                 temperature=0,
                 stream=True,
@@ -57,6 +63,6 @@ class Tenant:
         """For a model that has no chat template."""
         with self.client() as client:
             done = client.completions.create(
-                model="chat", prompt=prompt, max_tokens=max_tokens, temperature=0
+                model=self.model, prompt=prompt, max_tokens=max_tokens, temperature=0
             )
         return done.choices[0].text
