@@ -15,6 +15,7 @@ GROWTH = {"engine": 12, "gate": 3, "operator": 6}
 YOUNG_SECONDS, YOUNG_FACTOR = 600, 4
 # Batches of other sizes round differently.
 LOGPROB_TOLERANCE = 1e-3
+CUT_OFF = ("aborted", "replica_failed")
 ALARMS = ("kvseal_violations_total", "kvseal_scrub_audit_failures_total", "kvseal_engine_fault")
 
 
@@ -84,7 +85,9 @@ def secrets(seen):
 
 
 def failures(seen):
-    pods = seen.pods()
+    """A killed pod fails what it serves and what it relays, which the other pod logs as cut off."""
+    lines = (line for line in seen.access_lines() if line["outcome"] not in CUT_OFF)
+    pods = {line["requestId"]: line["pod"] for line in lines}
     for request in list(seen.requests):
         if request.failure and not any(
             request.ended > kill.began

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-BLOCK, TTL, EPOCH = 32, 15, 40
+REPLICAS, BLOCK, TTL, EPOCH = 2, 32, 15, 40
 # For a save that a stalled store takes late, and for a busy machine.
 SLACK = 10
 
@@ -75,14 +75,18 @@ class Evidence:
                         (source, kind), (now, text[max(at - 200, 0) : at + 50])
                     )
 
-    def pods(self):
-        """The pod that served each request, by the request's id."""
-        return {
-            json.loads(line)["requestId"]: pod
+    def access_lines(self):
+        """Each with the pod that wrote it."""
+        return [
+            json.loads(line) | {"pod": pod}
             for (pod, container), text in list(self.logs.items())
             if container == "gate"
             for line in re.findall(r'\{"requestId".*\}', text)
-        }
+        ]
+
+    def pods(self):
+        """The pod that served each request, by the request's id."""
+        return {line["requestId"]: line["pod"] for line in self.access_lines()}
 
     def total(self, series):
         """Over all pods, of the series that the pattern matches."""

@@ -13,7 +13,7 @@ from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError, path
 from kvseal_operator.plan.keys import REPLACED
 from tests.soak import processes
-from tests.soak.evidence import SLACK, TTL, Purge, Span
+from tests.soak.evidence import REPLICAS, SLACK, TTL, Purge, Span
 from tests.soak.outages import insist, patiently
 from tests.soak.store import DOWN_AFTER_SECONDS, MAX_BYTES
 from tests.soak.watching import is_serving
@@ -72,6 +72,20 @@ class Faults:
         patiently(is_unrouted)
         # The node hears of it a little later than we do.
         self._seen.killed.append(Span(name, began, time.monotonic() + 2))
+        self.serving()
+
+    def scale_up_and_down(self, _chance):
+        """Conversations move to the new replica, and back while it drains."""
+
+        def is_home_to_some():
+            counts = self._watcher.metrics(new)
+            return counts.get('kvseal_gate_placements_total{place="home"}', 0) >= 20
+
+        old = self.serving()
+        insist(lambda: self._space.edit(replicas=REPLICAS + 1))
+        (new,) = set(self.serving(REPLICAS + 1)).difference(old)
+        patiently(is_home_to_some)
+        insist(lambda: self._space.edit(replicas=REPLICAS))
         self.serving()
 
     def kill_api_server(self, _chance):
@@ -149,14 +163,14 @@ class Faults:
         if found := insist(left):
             self._seen.leftovers.append((deadline, f"left after a pause: {found}"))
 
-    def serving(self):
-        """Wait until the resource is ready with two pods, and return them, the older first."""
+    def serving(self, count=REPLICAS):
+        """Wait until the resource is ready with so many pods, and return them, the older first."""
 
         def check():
             pods = sorted(self._space.pods(), key=lambda pod: pod["metadata"]["creationTimestamp"])
             conditions = self._space.status.get("conditions", ())
             assert [c["type"] for c in conditions if c["status"] == "True"] == ["Ready"], conditions
-            assert list(map(is_serving, pods)) == [True, True]
+            assert list(map(is_serving, pods)) == [True] * count
             return [pod["metadata"]["name"] for pod in pods]
 
         return patiently(check)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 # A pod that is killed while the API server is down, or amid a rollout, stays in its Service for a
 # while. No product could help that, so those faults share a lane.
 LANES = (
-    ("swap_model", "kill_pod", "kill_api_server"),
+    ("swap_model", "kill_pod", "scale_up_and_down", "kill_api_server"),
     ("rotate_keys", "replace_keys", "purge_tenant", "purge_all"),
     ("kill_operator", "stall_store", "fail_store_over", "fill_store", "corrupt_store"),
     (
@@ -15,7 +15,7 @@ LANES = (
     ),
 )
 # A rogue's connection would end with its pod, and say nothing of the gate. So these take turns.
-ONE_AT_A_TIME = {"swap_model", "kill_pod", *LANES[3]}
+ONE_AT_A_TIME = {"swap_model", "kill_pod", "scale_up_and_down", *LANES[3]}
 FAULTS = [fault for lane in LANES for fault in lane]
 # After these, a process is new and has had no time to leak. An operator that cannot renew its
 # lease exits.

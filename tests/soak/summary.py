@@ -26,6 +26,7 @@ def figures(seen):
         "Store keys seen": len(seen.entries),
         "Entries corrupted": len(seen.corrupted),
         "Rejects": seen.total("kv_reject"),
+        "Requests passed to a sibling": seen.total('kvseal_gate_hops_total.*"relayed"'),
         "Requests traced to a pod": len(seen.pods()),
         **{
             f"KiB of {source} searched": seen.searched[source] >> 10

@@ -17,10 +17,10 @@ KEY = f"kv:prefix:red:{OURS}:0:{'c' * 64}"
 TENANT = tenants_of(1)[0]
 
 
-def send(seen, at, tenant="acme", pod="one", tokens=PROMPT, **saw):
+def send(seen, at, tenant="acme", pod="one", tokens=PROMPT, outcome="relayed", **saw):
     request = Request(tenant, tokens, at, at + 1, str(len(seen.requests)), logprob=-1)
     seen.requests.append(replace(request, **saw))
-    seen.logs[pod, "gate"] += f'INFO {{"requestId": "{request.id}"}}\n'
+    seen.logs[pod, "gate"] += f'INFO {{"requestId": "{request.id}", "outcome": "{outcome}"}}\n'
 
 
 def rise(seen, at, label=OURS):
@@ -40,6 +40,8 @@ def seen():
     send(seen, 5, pod="two", cached=2 * BLOCK)
     send(seen, 6, "other", tokens=(*PROMPT[:BLOCK], 0), cached=0)
     send(seen, 100, failure="reset")
+    send(seen, 100, pod="two", outcome="aborted", failure="reset")
+    send(seen, 100, pod="two", outcome="replica_failed", failure="502")
     seen.killed.append(Span("one", 100, 103))
     seen.purges.append(Purge("other", 2, 3, f"kv:.*:{THEIRS}:", 1))
     seen.corrupted[KEY] = 10
@@ -69,6 +71,7 @@ BREACHES = [
     ("failed: early", lambda s: send(s, 98, failure="early")),
     ("failed: late", lambda s: send(s, 104, failure="late")),
     ("failed: elsewhere", lambda s: send(s, 100, pod="two", failure="elsewhere")),
+    ("failed: unkilled", lambda s: send(s, 50, outcome="replica_failed", failure="unkilled")),
     ("no corrupted entry", lambda s: rise(s, 11, label=THEIRS)),
     ("no corrupted entry", lambda s: rise(s, 5)),
     ("no corrupted entry", lambda s: rise(s, 11 + TTL + SLACK)),

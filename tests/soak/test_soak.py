@@ -21,7 +21,7 @@ from devcluster.setup.tiny import write_model
 from tests.operator.space import Space
 from tests.soak import checks, store, summary
 from tests.soak.abuse import ENGINE_BYTES, GATE_DESCRIPTORS, Abuse
-from tests.soak.evidence import BLOCK, EPOCH, TTL, Evidence, Span
+from tests.soak.evidence import BLOCK, EPOCH, REPLICAS, TTL, Evidence, Span
 from tests.soak.faults import Faults
 from tests.soak.schedule import FAULTS, ONE_AT_A_TIME, has_restarts, round_of
 from tests.soak.traffic import Traffic, tenants_of
@@ -35,6 +35,9 @@ ENGINE_ARGS = ["--enforce-eager", "--dtype=float32", f"--block-size={BLOCK}"]
 ENGINE_ARGS += ["--max-model-len=512", "--num-gpu-blocks-override=40"]
 # Or it keeps a kernel for each size of batch, over 100 MiB that would hide a leak.
 ENGINE_ENV = [*QUICK_VLLM, {"name": "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "value": "0"}]
+
+# So that the budget keeps track of conversations, though it is too large to refuse a save.
+STORE = {"url": store.URL, "maxWriteRate": "100Mi"}
 
 
 @pytest.fixture
@@ -57,11 +60,11 @@ def deploy(space, seed, tenants):
     write_model(folder, seed)
     space.put_secret("many", {tenant.name: tenant.key for tenant in tenants})
     space.apply(
-        replicas=2,
+        replicas=REPLICAS,
         model={"uri": "pvc://models/first"},
         engine={"image": images.VLLM, "args": ENGINE_ARGS, "env": ENGINE_ENV},
         identity={"apiKeys": {"secretName": "many"}},
-        cache={"store": {"url": store.URL}, "ttl": f"{TTL}s", "epoch": f"{EPOCH}s"},
+        cache={"store": STORE, "ttl": f"{TTL}s", "epoch": f"{EPOCH}s"},
         # With one that is stopping, that is three engines at most.
         rollout={"maxSurge": 0, "maxUnavailable": 1},
     )
