@@ -1,6 +1,7 @@
 """`make demo`. Every figure is a live result, and a claim that does not hold ends the run."""
 
 import signal
+import statistics
 import time
 import zlib
 
@@ -12,6 +13,7 @@ from devcluster.demo.asking import WORDS, Answer, long_prompt
 from devcluster.demo.steps import Steps
 
 STAMPS = ("KVSEAL_IMAGE_DIGEST", "KVSEAL_WEIGHTS_SHA256", "KVSEAL_TOKENIZER_SHA256")
+CONVERSATIONS = 8
 STARTED = time.monotonic()
 
 
@@ -25,6 +27,7 @@ def run(*, keep: bool) -> None:
         prompt = _isolate(steps)
         _inspect_store(steps, revision)
         _rotate(steps, prompt)
+        _route(steps)
         _swap(steps, revision)
         _heading("Done")
         if keep:
@@ -89,8 +92,33 @@ def _rotate(steps: Steps, prompt: str) -> None:
     _require(cached, f"acme still hits its cache ({cached} tokens)")
 
 
+def _route(steps: Steps) -> None:
+    _heading("5. On two replicas, each conversation is taken to its cache")
+    _say("$ kubectl scale sid chat --replicas=2", steps.scale(2))
+    steps.settle(2)
+    acme, openings = steps.tenants()[0], [long_prompt(200) for _ in range(CONVERSATIONS)]
+    firsts = [acme.ask(opening) for opening in openings]
+
+    def counts() -> tuple[float, float]:
+        in_engine = steps.metric("kvseal_prompt_tokens_total", tier="engine")
+        return in_engine, steps.metric("kvseal_gate_hops_total", outcome="relayed")
+
+    before, pairs = counts(), zip(openings, firsts, strict=True)
+    seconds = [acme.ask(opening, first.text, "Go on.") for opening, first in pairs]
+    in_engine, passed = (int(now - then) for now, then in zip(counts(), before, strict=True))
+    _say(f"{f'mean of {CONVERSATIONS} conversations':<34}{'cached tokens':>14}{'first token':>14}")
+    for turn, answers in {"first turn": firsts, "second turn": seconds}.items():
+        _say(f"{turn:<34}{_figures(*answers)}")
+    _say(f"The Service sent {passed} second turns to the wrong replica, whose gate passed them on.")
+    warm = all(one.cached_tokens for one in seconds)
+    held = in_engine == sum(one.cached_tokens for one in seconds)
+    _require(warm and held, "every second turn hit its engine's own memory, and not the store")
+    _say("$ kubectl scale sid chat --replicas=1", steps.scale(1))
+    steps.settle(1)
+
+
 def _swap(steps: Steps, old: str) -> None:
-    _heading("5. A model swap purges the old model's cache")
+    _heading("6. A model swap purges the old model's cache")
     before = len(steps.entries(old))
     _say("$ kubectl apply -f examples/model-swap/", steps.swap_model())
     new = steps.ready()["revision"]
@@ -116,9 +144,11 @@ def _stay_up(steps: Steps) -> None:
     signal.pause()
 
 
-def _figures(answer: Answer) -> str:
-    cached = f"{answer.cached_tokens} of {answer.prompt_tokens}"
-    return f"{cached:>14}{answer.first_token_seconds * 1000:>11.0f} ms"
+def _figures(*answers: Answer) -> str:
+    """Their means."""
+    rows = ((one.cached_tokens, one.prompt_tokens, one.first_token_seconds) for one in answers)
+    cached, tokens, seconds = map(statistics.fmean, zip(*rows, strict=True))
+    return f"{f'{cached:.0f} of {tokens:.0f}':>14}{seconds * 1000:>11.0f} ms"
 
 
 def _require(holds: object, claim: str) -> None:

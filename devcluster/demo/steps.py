@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from redis import Redis
 
 from devcluster.client import Client, CommandFailed
@@ -61,6 +62,32 @@ class Steps:
         patch = json.dumps({"spec": {"cache": {"epoch": "99999h"}}})
         self.cluster.kubectl("patch", "sid", "chat", "--type=merge", "--patch", patch)
 
+    def scale(self, replicas: int) -> str:
+        return self.cluster.kubectl("scale", "sid", "chat", f"--replicas={replicas}")
+
+    def settle(self, replicas: int) -> None:
+        """Wait until there are so many pods, and their gates have found each other."""
+
+        def check() -> tuple[bool, str]:
+            if len(self._pods()) != replicas:
+                return False, "waiting for a pod to drain"
+            return self.metric("kvseal_gate_siblings") == replicas * (replicas - 1), ""
+
+        self.ready()
+        self._wait(check)
+
+    def metric(self, name: str, **labels: str) -> float:
+        """Its sum over the pods."""
+        total = 0.0
+        for about in (pod["metadata"] for pod in self._pods()):
+            url = f"{path('Pod', self.cluster.namespace, about['name'])}:8001/proxy/metrics"
+            text = self._api.text(url, {"token": about["annotations"]["kvseal.io/admin-token"]})
+            samples = (one for of in text_string_to_metric_families(text) for one in of.samples)
+            total += sum(
+                s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+            )
+        return total
+
     def start_stock(self) -> None:
         self.cluster.apply(
             *stock.stock_engine(self.example(EXAMPLES / "chat.yaml")["spec"], self._image)
@@ -104,8 +131,7 @@ class Steps:
         return self._tenants_of(stock.NAME)
 
     def pod(self) -> dict[str, Any]:
-        pods = self._api.list("Pod", self.cluster.namespace, labelSelector="kvseal.io/name=chat")
-        return next(pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
+        return next(pod for pod in self._pods() if "deletionTimestamp" not in pod["metadata"])
 
     def stamps(self) -> dict[str, str]:
         engine = next(c for c in self.pod()["spec"]["containers"] if c["name"] == "engine")
@@ -129,6 +155,9 @@ class Steps:
     def saved_entries(self, revision: str) -> list[Entry]:
         """Saves run behind the replies, so the first may still be on its way."""
         return self._wait(lambda: (self.entries(revision), "waiting for the engine's saves"))
+
+    def _pods(self) -> list[dict[str, Any]]:
+        return self._api.list("Pod", self.cluster.namespace, labelSelector="kvseal.io/name=chat")
 
     def _tenants_of(self, service: str) -> tuple[Tenant, Tenant]:
         host, port = self._expose(service)

@@ -16,4 +16,5 @@ def test_every_claim_of_the_demo_holds():
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok: zephyr got none through kvseal" in done.stdout
+    assert "ok: every second turn hit" in done.stdout
     assert done.stdout.rstrip().endswith("Done")
