@@ -21,6 +21,13 @@ ALERTS = {
 ABOUT_THE_OPERATOR = ("KvsealOperatorDown", "KvsealReconcileFailing")
 END = 300  # minutes; a series has a value a minute
 
+
+def replicas(*siblings, up="1x300"):
+    """Further pods, each with how many siblings it sees."""
+    found = {f'kvseal_gate_siblings{{pod="p{at}"}}': one for at, one in enumerate(siblings)}
+    return found | {name.replace("siblings", "engine_up"): up for name in found}
+
+
 # With a rollout at minute 200, a drill of the switch, one store fault, and a pod's restart.
 HEALTHY = {
     "kvseal_operator_leader": "1x100 0x2 1x200",
@@ -38,6 +45,7 @@ HEALTHY = {
     "kvseal_store_ttl_above_policy_total": "0x300",
     'kvseal_violations_total{check="worker"}': "0x300",
     "kvseal_engine_fault": "0x300",
+    **replicas(*["2x200 0x5 2x100"] * 3),
     "kvseal_self_test_last_pass_timestamp_seconds": "0x90 5400+60x210",
     'kvseal_blocks{state="dirty"}': "3x300",
     "kvseal_blocks_scrubbed_total": "0+50x300",
@@ -65,6 +73,9 @@ FAULTS = [
     ("KvsealStoreDown", {'kvseal_store_dropped_writes_total{reason="store_fault"}': "0+1x300"}),
     ("KvsealHitRatioCollapsed", COLLAPSE),
     (None, COLLAPSE | {"kvseal_resource_cache_enabled": "1x230 0x70"}),
+    ("KvsealReplicasApart", replicas(*["2x270 0x30"] * 3)),
+    (None, replicas(*["0x300"] * 3, up="0x300")),
+    (None, replicas("0x300", "0x300", "_x300")),
     ("KvsealRotationOverdue", {"kvseal_resource_rotation_due_timestamp_seconds": "6000x300"}),
     ("KvsealPurgeFailing", {"kvseal_resource_purges_failing": "0x280 1x20"}),
     ("KvsealPurgeUnverified", {UNVERIFIED: "_x280 16800x20"}),
@@ -81,11 +92,11 @@ FAULTS = [
 
 
 def check(folder, series, query, alert, every="1m"):
-    where = 'namespace="team",resource="chat",pod="chat-1"'
-    given = [
-        {"series": re.sub(r"\{|$", f"{{{where},", name, count=1).rstrip("}") + "}", "values": value}
-        for name, value in series.items()
-    ]
+    def labelled(name):
+        where = 'namespace="team",resource="chat"' + ',pod="chat-1"' * ("pod=" not in name)
+        return re.sub(r"\{|$", f"{{{where},", name, count=1).rstrip("}") + "}"
+
+    given = [{"series": labelled(name), "values": value} for name, value in series.items()]
     expected = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
     asked = {"expr": f"group by (alertname) ({query})", "eval_time": f"{END}m"}
     case = {

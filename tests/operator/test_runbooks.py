@@ -114,7 +114,8 @@ def test_a_drill_leaves_its_evidence(chat, follow, tmp_path):
 
 def test_the_commands_that_only_look_show_what_they_say(chat, follow):
     assert "chat-" in follow("A pod that lags")
-    assert "PolicyChanged" in follow("Hit ratio collapsed")
+    shown = follow("Hit ratio collapsed")
+    assert ("PolicyChanged" in shown, "chat-replicas-" in shown) == (True, True)
     assert "kvseal.audit" in follow("A resource that is stuck")
 
 

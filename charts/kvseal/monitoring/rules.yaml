@@ -103,6 +103,20 @@ groups:
           summary: "The hit ratio of {{ $labels.resource }} is under a quarter of what it was."
           runbook_url: docs/runbooks.md#hit-ratio-collapsed
 
+  - name: kvseal.routing
+    rules:
+      # Two may be of two revisions, and rightly apart. A gate that does not route has no count.
+      - alert: KvsealReplicasApart
+        expr: |
+          count by (namespace, resource) (
+            kvseal_gate_siblings == 0 and on (namespace, pod) kvseal_gate_engine_up == 1
+          ) > 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gates of {{ $labels.resource }} cannot find each other, so conversations miss their caches."
+          runbook_url: docs/runbooks.md#hit-ratio-collapsed
+
   - name: kvseal.lifecycle
     rules:
       - alert: KvsealRotationOverdue
