@@ -6,16 +6,18 @@ load, and an epoch at most.
 
 import math
 import statistics
+from types import SimpleNamespace
 
 from benchmarks import replay
-from benchmarks.fleet.placement import BLOCKS, beside, hits, placed
+from benchmarks.fleet.placement import beside, hits, placed
 from benchmarks.measure import KIB, Row
 from kvseal import Keyring
 from kvseal.core.policy import Policy
 from kvseal.state.salts import Holder
+from kvseal.state.snapshot import PolicySnapshot
 from kvseal.transfer.budget import Budget
 
-REPLICAS, KEYRINGS = 8, 3
+REPLICAS, KEYRINGS = 8, 7
 BLOCK_BYTES = replay.BLOCK_TOKENS * 128 * KIB
 # The budget is one of so many of the blocks that the fleet computes with no store.
 PARTS, TARGET_PART, TARGET = (18, 8, 4, 2), 8, 0.19
@@ -35,33 +37,30 @@ class FirstCome(Budget):
 
 
 class Fleet:
-    """One keyring's salts and places."""
+    """One keyring's salts and places, and the engines' own hits, which no store changes."""
 
     def __init__(self, requests, openings):
-        self._requests, self._ring = requests, Keyring.generate()
-        self._salts = replay.salts(requests, openings, self._ring, Policy())
-        self._places = placed(requests, openings, self._ring, REPLICAS)
+        self._ring = Keyring.generate()
+        salts = replay.salts(requests, openings, self._ring, Policy())
+        places = placed(requests, openings, self._ring, REPLICAS)
+        cached = hits(requests, salts, self._ring, places)
+        self._served = list(zip(requests, salts, places, cached, strict=True))
         self._blocks = sum(len(one.ids) for one in requests)
-        self.no_store = hits(requests, self._salts, self._ring, self._places) / self._blocks
+        self._computed = (self._blocks - sum(cached)) / requests[-1].seconds / REPLICAS
+        self.no_store = sum(cached) / self._blocks
 
     def hit_ratio(self, part=None, kind=Budget):
-        computed = self._blocks * (1 - self.no_store) / self._requests[-1].seconds / REPLICAS
-        policy = Policy(max_write_rate=part and round(computed * BLOCK_BYTES / part))
-        replicas = {
-            at: replay.Replica(replay.Pool(BLOCKS), self._ring, policy) for at in {*self._places}
-        }
-        budgets = {at: kind(one.ledger, 1, one.clock) for at, one in replicas.items()}
+        policy = Policy(max_write_rate=part and round(self._computed * BLOCK_BYTES / part))
+        ledger, now = SimpleNamespace(snapshot=PolicySnapshot(policy, self._ring, 0)), 0.0
+        budgets = {place: kind(ledger, 1, lambda: now) for _, _, place, _ in self._served}
         written, expiry, found = {}, {}, 0
-        for request, salt, place in zip(self._requests, self._salts, self._places, strict=True):
-            now, keys, budget = (
-                request.seconds,
-                [(salt.bucket, n) for n in request.whole],
-                budgets[place],
-            )
-            cached = replicas[place].serve(request, salt)
+        for request, salt, place, cached in self._served:
+            now, budget = request.seconds, budgets[place]
+            ledger.snapshot = PolicySnapshot(policy, self._ring, int(now // policy.epoch))
+            keys = [(salt.bucket, id_) for id_ in request.whole]
             stored = [*(expiry.get(key, 0) > now for key in keys), False].index(False)
             found += max(cached, stored)
-            budget.conversations.follow(replicas[place].ledger.snapshot)
+            budget.conversations.follow(ledger.snapshot)
             returns = budget.conversations.note(Holder(salt, self._ring.identity), request.whole)
             saved = budget.take(salt.tenant_label, returns, len(keys) - stored, BLOCK_BYTES)
             written |= dict.fromkeys(keys[stored : stored + saved], now)

@@ -26,9 +26,10 @@ def rows(_, trace):
             salts = replay.salts(requests, openings, ring, Policy())
             places = placed(requests, openings, ring, count)
             at_random = random.Random(seed).choices(range(count), k=len(requests))
-            ours.append(hits(requests, salts, ring, places) / blocks)
-            service.append(hits(requests, salts, ring, at_random) / blocks)
-            pooled.append(hits(requests, salts, ring, [0] * len(requests), count * BLOCKS) / blocks)
+            ours.append(sum(hits(requests, salts, ring, places)) / blocks)
+            service.append(sum(hits(requests, salts, ring, at_random)) / blocks)
+            in_one = hits(requests, salts, ring, [0] * len(requests), count * BLOCKS)
+            pooled.append(sum(in_one) / blocks)
             busiest.append(max(Counter(places).values()) * count / len(requests))
         name = f"fleet of {count}"
         yield beside(f"{name}: hit ratio", ours, "one pooled cache", pooled, 0.92)
@@ -56,9 +57,10 @@ def placed(requests, openings, ring, count):
 
 
 def hits(requests, salts, ring, places, blocks=BLOCKS):
+    """The blocks that each request hits in its engine."""
     replicas = {place: replay.Replica(replay.Pool(blocks), ring, Policy()) for place in set(places)}
     served = zip(requests, salts, places, strict=True)
-    return sum(replicas[place].serve(request, salt) for request, salt, place in served)
+    return [replicas[place].serve(request, salt) for request, salt, place in served]
 
 
 def beside(name, ours, peer, theirs, at_least=None):

@@ -116,6 +116,23 @@ def test_a_conversation_is_known_in_the_next_epoch():
 
 
 @pytest.mark.parametrize(
+    ("bucket", "first_at", "returns"),
+    [(1, 150, 0), (2, 150, 1), (2, 0, 0)],
+    ids=["it ends with this epoch", "it may have just begun", "it was seen long ago"],
+)
+def test_a_conversation_that_must_soon_turn_over_counts_as_new(bucket, first_at, returns):
+    pod, salt = Pod(), rig.salt("acme", bucket=bucket)
+    pod.clock.now = 5000
+    pod.follow(epoch_number=1)
+    pod.clock.now = 5000 + first_at
+    pod.note("a", salt)
+    pod.clock.now = 5200
+    assert pod.note("abc", salt) == 1
+    pod.clock.now = 5400
+    assert pod.note("abcde", salt) == 2 * returns
+
+
+@pytest.mark.parametrize(
     "other", [rig.salt("zephyr"), replace(rig.salt("acme"), boundary_digest="another user's")]
 )
 def test_a_guess_at_another_boundarys_prompt_is_no_return_and_takes_none_away(other):
