@@ -21,7 +21,6 @@ from benchmarks.measure import Row
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.models import model_folder
 from kvseal.core.policy import Policy
-from kvseal.standalone.state import State
 from tests.support.processes import eventually, free_port, running
 from tests.vllm import pod
 
@@ -78,17 +77,17 @@ def stock(folder, command, env):
 
 
 @contextlib.contextmanager
-def sealed(folder, model, flags, engine_args, env, ring=None):
+def sealed(folder, model, flags, engine_args, env, state=None):
+    """Replicas of one fleet share their `state`."""
     port, admin_port = free_port(), free_port()
-    (keys := (state := folder / f"sealed-{port}") / "keys").mkdir(parents=True)
+    state = state or folder / f"sealed-{port}"
+    (keys := state / "keys").mkdir(parents=True, exist_ok=True)
     for tenant, key in KEYS.items():
         (keys / tenant).write_text(key)
-    if ring:
-        ring.save(State(state).keyring)
     command = [Path(sys.executable).with_name("kvseal"), "serve", model, f"--name={NAME}", *flags]
     command += [f"--port={port}", f"--admin-port={admin_port}", f"--state={state}"]
     command += [f"--api-keys={keys}", "--", *engine_args]
-    admin, log = f"http://127.0.0.1:{admin_port}", state / "log"
+    admin, log = f"http://127.0.0.1:{admin_port}", state / f"{port}.log"
     with running(command, log, env) as process:
         try:
             yield Sealed(process, log, port, f"{admin}/readyz", admin, state)

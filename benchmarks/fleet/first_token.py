@@ -13,7 +13,6 @@ from benchmarks import serving
 from benchmarks.measure import Row
 from devcluster.demo.asking import WORDS, Tenant
 from devcluster.setup.models import model_folder
-from kvseal import Keyring
 from tests.support.processes import eventually, free_port
 from tests.vllm import pod
 
@@ -62,12 +61,14 @@ def _later_turns(start):
 
 
 def _sealed(folder, env, stack):
-    ports, ring, servers = [free_port() for _ in range(REPLICAS)], Keyring.generate(), []
+    ports, state, servers = [free_port() for _ in range(REPLICAS)], folder / "state", []
     flags = [f"--engine-python={pod.python()}", "--siblings", *(f"127.0.0.1:{n}" for n in ports)]
     for port in ports:
         own, env = [*flags, f"--replica-port={port}"], env | {"KVSEAL_POD_IP": "127.0.0.1"}
-        server = serving.sealed(folder, model_folder(), own, ENGINE_ARGS, env, ring)
+        server = serving.sealed(folder, model_folder(), own, ENGINE_ARGS, env, state)
         servers.append(stack.enter_context(server))
+        # The first makes the keyring and the revision.
+        eventually(lambda: any(one.read_text() for one in state.glob("revisions/*")), timeout=300)
     for server in servers:
         server.wait()
     eventually(lambda: all(one.metric("kvseal_gate_siblings") == REPLICAS - 1 for one in servers))
