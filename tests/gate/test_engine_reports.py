@@ -117,6 +117,15 @@ def test_the_newest_counts_are_kept_for_a_gate_whose_client_reads_slowly(monkeyp
     asyncio.run(scenario())
 
 
+def test_a_store_that_the_model_cannot_use_is_never_asked_and_status_says_why():
+    with_one, without = (SimpleNamespace(store_url=url) for url in ("not even a URL", None))
+    stores = [StoreState(pod, "it pools") for pod in (with_one, without)]
+    for store in stores:
+        store.start()
+    unused = {"answered": False, "error": None, "unused": "it pools"}
+    assert [store.state for store in stores] == [unused, None]
+
+
 def test_the_store_has_never_answered_or_answers_or_has_stopped(caplog):
     port = free_port()
     up, down = connect("memory://"), connect(f"redis://:swordfish@127.0.0.1:{port}")

@@ -41,7 +41,7 @@
   command: vllm serve zai-org/GLM-5.2-FP8 --kv-cache-dtype fp8 --tensor-parallel-size 8 --speculative-config.method
     mtp --speculative-config.num_speculative_tokens 5 --tool-call-parser glm47 --reasoning-parser
     glm45 --enable-auto-tool-choice --served-model-name glm-5.2-fp8
-  store: false
+  store: true
 - name: deepseek-v3.2
   model: deepseek-ai/DeepSeek-V3.2
   gpus: 8
@@ -60,14 +60,14 @@
   gpus: 8
   command: VLLM_DEEP_GEMM_WARMUP=skip VLLM_USE_DEEP_GEMM=0 VLLM_FLASHINFER_MOE_BACKEND=latency vllm
     serve Qwen/Qwen3.5-397B-A17B --tensor-parallel-size 8 --reasoning-parser qwen3 --enable-prefix-caching
-  why: hybrid model
+  store: true
 - name: nemotron-3-super
   model: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16
   gpus: 4
   command: vllm serve nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16 --kv-cache-dtype fp8 --tensor-parallel-size
     4 --trust-remote-code --served-model-name nemotron --enable-auto-tool-choice --tool-call-parser
     qwen3_xml --reasoning-parser nemotron_v3
-  why: hybrid model
+  store: true
 - name: kimi-k2.6-vllm
   model: nvidia/Kimi-K2.6-NVFP4
   gpus: 4
@@ -100,10 +100,10 @@
   command: VLLM_ROCM_USE_AITER=1 vllm serve meta-llama/Llama-4-Scout-17B-16E-Instruct --tensor-parallel-size
     8 --max-num-seqs 64 --no-enable-prefix-caching --max-num-batched-tokens 16384 --max-model-len
     32000 --disable-log-requests
-  store: false
+  store: true
 - name: jina-embeddings-v5
   model: jinaai/jina-embeddings-v5-text-small-retrieval
   gpus: 1
   command: vllm serve jinaai/jina-embeddings-v5-text-small-retrieval --trust-remote-code --runner
     pooling --host 0.0.0.0 --port 8000
-  store: false
+  store: true

@@ -83,9 +83,8 @@ def test_what_works_on_the_stock_engine_is_valid(engine):
 @pytest.mark.parametrize(
     "engine",
     [
-        vllm("--speculative-config.method", "mtp"),
-        vllm("--disable-prefix-caching"),
-        vllm("--runner", "pooling"),
+        vllm("--kv-sharing-fast-prefill"),
+        vllm("-dcp", "2"),
         sglang("--disable-radix-cache"),
     ],
 )
@@ -139,7 +138,7 @@ def test_a_device_or_a_capability_that_may_not_reach_the_engine_gets_a_warning()
 
 
 def test_a_model_whose_name_suggests_a_refused_kind_gets_a_warning():
-    assert "hybrid" in warnings(model={"uri": "hf://Qwen/Qwen3-Next-80B-A3B-Instruct"})
+    assert "hybrid" in warnings(model={"uri": "hf://moonshotai/Kimi-K3"})
     sparse = {"uri": "hf://deepseek-ai/DeepSeek-V3.2"}
     assert "sparse attention" in warnings(model=sparse, engine=sglang())
     assert warnings(model=sparse) == warnings(model={"uri": "hf://Qwen/Qwen3-8B"}) == ""

@@ -44,6 +44,16 @@ def test_an_outage_is_not_taken_for_a_wrong_address_even_by_a_new_pod(space):
     assert not events(space, "StoreNeverAnswered")
 
 
+def test_a_store_that_the_model_cannot_use_is_no_obstacle_and_status_says_why(space):
+    space.deploy()
+    space.edit(engine={"args": ["--runner=pooling"]})
+    assert "unused: this is a pooling model" in space.reaches("Ready", "StoreUnused")
+    assert "Store: is left unused" in " ".join(space.plugin("status", "chat").split())
+    space.edit(engine={"args": []})
+    space.reaches("Ready", "Serving")
+    assert space.status["store"] == {"state": "Answering"}
+
+
 def test_with_no_store_status_speaks_of_none(space):
     assert "store" not in space.deploy(cache={"store": None})
     assert "Store" not in space.plugin("status", "chat")

@@ -85,6 +85,9 @@ class MessageAcks:
                 self._found[rank][its_step] = what
         return [finding for found in self._found for finding in found.pop(step)]
 
+    def judge(self, step, *, violated):
+        """Its ranks save nothing, and so never ask."""
+
     def counts(self, what):
         return [counts[what] for counts in self._counts]
 

@@ -63,7 +63,17 @@ def test_a_stale_id_is_taken_out_of_the_table_and_reported(rank):
     assert rank.guard.vouches_for(1)
     assert rank.step(plan(2)) == [Finding(ticket=20, pool=0, column=0, block=2, owner=ACME)]
     assert rank.table.tolist() == [[1, 2, 0], [0, 4, 0]]
+    rank.acks.judge(2, violated=True)
     assert not rank.guard.vouches_for(2)
+
+
+def test_a_finding_holds_a_save_back_until_the_supervisor_has_dismissed_it(rank, monkeypatch):
+    rank.table[1, 0] = 2
+    assert rank.step(plan(2))
+    monkeypatch.setattr(file_acks, "PATIENCE_SECONDS", 0)
+    assert not rank.guard.vouches_for(2)
+    rank.acks.judge(2, violated=False)
+    assert rank.guard.vouches_for(2)
 
 
 def test_an_id_becomes_stale_when_its_block_changes_hands(rank):
@@ -181,10 +191,12 @@ def test_a_save_waits_for_its_own_steps_answer_and_not_for_later_ones(gpu):
     for step in (FIRST, plan(2)):
         pauses.append(gpu.pause(gpu.model))
         rank.start(step)
+    rank.acks.judge(1, violated=True)
     with gpu.threads(1, "save") as saver:
         vouched = saver.submit(rank.guard.vouches_for, 1)
         pauses[0].open()
         assert not vouched.result()
+        assert rank.acks.sender(0).words[file_acks.STEP] == 1
     assert not rank.guard._unread[2].done()
     pauses[1].open()
 

@@ -23,7 +23,7 @@ def register():
 
 class Inspector(Inspection):
     def __init__(self, runner, path):
-        self.runner, self.planted = runner, None
+        self.runner, self.planted, self.firsts = runner, None, {}
         count = runner.kv_cache_config.num_blocks
         super().__init__([layer.unflatten(0, (count, -1)) for layer in runner.kv_caches], path)
         # The first is the older model runner's, and the second the newer one's.
@@ -42,9 +42,18 @@ class Inspector(Inspection):
         setattr(runner, name, update_and_meddle)
         runner.shutdown = note_and_shut_down
 
-    def plant(self, name, block):
-        """Put `block` first in the table of the next request with `name` in its id."""
-        self.planted = name, block
+    def plant(self, name, block, column=0):
+        """Put `block` in the first table of the next request with `name` in its id."""
+        self.planted = name, block, column
+
+    def groups(self):
+        """The kind and the block size of each group of layers."""
+        specs = [group.kv_cache_spec for group in self.runner.kv_cache_config.kv_cache_groups]
+        return [(type(spec).__name__, spec.block_size) for spec in specs]
+
+    def first_blocks(self, name):
+        """The block that each group gave a request for its first tokens."""
+        return next(firsts for request_id, firsts in self.firsts.items() if name in request_id)
 
     def move_pool(self):
         """Give the model's layers other memory, as an engine that resized its pool would."""
@@ -55,7 +64,8 @@ class Inspector(Inspection):
         if output.num_scheduled_tokens:
             self.note_step(list(output.num_scheduled_tokens))
         for new in output.scheduled_new_reqs:
-            self.note_residue(new.req_id, new.block_ids[0])
+            self.note_residue(new.req_id, [block for ids in new.block_ids for block in ids])
+            self.firsts[new.req_id] = [ids[0] for ids in new.block_ids]
         if hasattr(self.runner, "req_states"):
             rows = self.runner.req_states.req_id_to_index
             table = self.runner.block_tables.block_tables[0].gpu
@@ -64,4 +74,8 @@ class Inspector(Inspection):
             table = self.runner.input_batch.block_table[0].block_table.cpu
         for request_id, row in rows.items():
             if self.planted and self.planted[0] in request_id:
-                table[row, 0], self.planted = self.planted[1], None
+                (_, block, column), self.planted = self.planted, None
+                table[row, column] = block
+                # The older runner has the ids a second time, and copies recurrent states by those.
+                if request := getattr(self.runner, "requests", {}).get(request_id):
+                    request.block_ids[0][column] = block

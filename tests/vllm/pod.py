@@ -68,8 +68,8 @@ def launcher(socket_path, *args, model=None, adapters=()):
     return [python(), "-m", "kvseal.engines.vllm", *own, "--", *ENGINE_ARGS.split(), *args]
 
 
-def stock(socket_path, *args):
-    command = [python(), "-m", "vllm.entrypoints.cli.main", "serve", tiny_model()]
+def stock(socket_path, *args, model=None):
+    command = [python(), "-m", "vllm.entrypoints.cli.main", "serve", model or tiny_model()]
     command += ["--uds", socket_path, "--served-model-name", NAME, "--enable-prompt-tokens-details"]
     return [*command, "--api-key", *KEYS, *ENGINE_ARGS.split(), *args]
 

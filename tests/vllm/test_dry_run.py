@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm-dry-run")]
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser"]
 SOUND = {
     "plain": ([], {}),
+    "no use for its store": (["--no-enable-prefix-caching"], {}),
     "tools": ([*TOOLS, "hermes", "--max-model-len=4096"], {}),
 }
 FOR_GPUS = {
@@ -34,7 +35,7 @@ MISTAKES = {
     "no experts": (["--enable-expert-parallel"], {}, "Number of experts"),
     "unknown model": ([], {"architectures": ["Novel"], "model_type": "novel"}, "novel"),
     "refused flag": (["--enable-log-requests"], {}, "is refused"),
-    "not with a store": (["--runner=pooling"], {}, "the sealed store does not work"),
+    "not with a store": (["--kv-sharing-fast-prefill"], {}, "the sealed store does not work"),
 }
 NO_CONFIG = {"no config": ([], None)}
 
@@ -80,9 +81,9 @@ def test_a_model_with_no_config_file_is_left_for_the_pod(judged):
 
 
 @pytest.mark.wide
-def test_a_hybrid_model_is_refused_by_its_config(build, runtime, sockets, tmp_path):
+def test_a_hybrid_model_is_not_refused(build, runtime, sockets, tmp_path):
     env, cases = environment(build, runtime, tmp_path), {"hybrid": ([], QWEN3_NEXT)}
-    assert "hybrid" in reports(python(), "vllm", env, cases, tmp_path, sockets)["hybrid"]["error"]
+    assert reports(python(), "vllm", env, cases, tmp_path, sockets)["hybrid"] == {"passed": True}
 
 
 @pytest.mark.wide

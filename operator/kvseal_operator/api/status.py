@@ -43,8 +43,11 @@ class StoreFiles(Report):
 
 
 class StoreStatus(Report):
-    state: Literal["Unknown", "Answering", "Failing", "NeverAnswered"]
-    """`Unknown` until a pod has tried it. `Failing` if it once answered, and now fails any pod."""
+    state: Literal["Unknown", "Answering", "Failing", "NeverAnswered", "Unused"]
+    """`Unknown` until a pod has tried it. `Failing` if it once answered, and now fails any pod.
+
+    `Unused` if the model can have no hit from a store.
+    """
     error: str | None = None
     """Why, in one pod's words."""
 

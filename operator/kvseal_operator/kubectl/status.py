@@ -12,6 +12,7 @@ STORE_STATES = {
     "Answering": "answers",
     "Failing": "fails",
     "NeverAnswered": "has never answered",
+    "Unused": "is left unused",
 }
 
 

@@ -29,6 +29,8 @@ class StoreReport(Report):
     """Whether the store has ever answered this pod."""
     error: str | None = None
     """Why the last attempt failed, if it did."""
+    unused: str | None = None
+    """Why the model can have no hit from it, if it can have none."""
 
 
 class UsageReport(Report):

@@ -31,6 +31,8 @@ def report_store(plan: Plan) -> None:
             plan.warn(NEVER_ANSWERED, message)
     elif store.state == "Failing":
         plan.notice("StoreFailing", f"the store fails ({store.error}); pods recompute meanwhile")
+    elif store.state == "Unused":
+        plan.notice("StoreUnused", f"the store is left unused: {store.error}")
 
 
 def _reports(plan: Plan, revision: Revision) -> list[StoreReport]:
@@ -41,6 +43,8 @@ def _reports(plan: Plan, revision: Revision) -> list[StoreReport]:
 
 def _state(reports: list[StoreReport], known: StoreStatus) -> StoreStatus:
     """A new pod does not know that the store answered the pods before it, but status does."""
+    if unused := next((report.unused for report in reports if report.unused), None):
+        return StoreStatus(state="Unused", error=unused[:300])
     error = next((report.error for report in reports if report.error), None)
     answered = any(report.answered for report in reports)
     if not error:

@@ -33,11 +33,12 @@ OTHER_WEIGHTS = "it does not load the measured weights"
 UNCHECKED = "kvseal cannot yet check or scrub the state that it keeps"
 NOT_WITH_STORE = "the sealed store does not work with it; serve it without a store"
 
-# Models that no engine serves under kvseal, by the names of their repositories.
+# Models that are refused, by the names of their repositories.
+ENCODER_DECODERS = {r"whisper": f"an encoder-decoder model: {UNCHECKED}"}
 UNSERVED_MODELS = {
     r"qwen3-(coder-)?next|qwen3\.5|nemotron-(h|3|nano-.*-v2)|granite-4\.0-h|falcon-h1|lfm[23]"
     r"|kimi-(linear|k3)|[bjmz]amba": f"a Mamba or hybrid model: {UNCHECKED}",
-    r"whisper": f"an encoder-decoder model: {UNCHECKED}",
+    **ENCODER_DECODERS,
 }
 
 

@@ -22,16 +22,19 @@ class Count(IntEnum):
 
 
 class AckSender(Protocol):
-    """One rank's end. Neither method may wait for the supervisor."""
-
-    @property
-    def depth(self) -> int:
-        """More steps than can be in flight at once."""
+    """One rank's end. Only `is_sound` may wait, so the model's thread never calls it."""
 
     def post(self, step: int, findings: Sequence[Finding]) -> None:
         """Confirm a step. Steps are confirmed in order, and after the counts that they made."""
 
     def count(self, what: Count) -> None: ...
+
+    def is_sound(self, step: int) -> bool:
+        """Whether no violation, on any rank, can have spoiled a step that this one has confirmed.
+
+        Ranks compute together, and one may save a block for all. Most findings are only ids that a
+        window has left, so after a finding it waits for the supervisor's verdict.
+        """
 
 
 class RankAcks(Protocol):
@@ -44,6 +47,9 @@ class RankAcks(Protocol):
 
     def collect(self, step: int) -> list[Finding]:
         """Wait until every rank has confirmed a step. Raises KvsealError for one that does not."""
+
+    def judge(self, step: int, *, violated: bool) -> None:
+        """Tell the ranks the verdict on a step that has been collected."""
 
     def counts(self, what: Count) -> list[int]:
         """One for each rank. It is no older than the last step that was collected."""

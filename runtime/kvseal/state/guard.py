@@ -4,7 +4,6 @@
 """
 
 import logging
-import math
 import secrets
 import time
 import weakref
@@ -67,7 +66,6 @@ class RankGuard:
         self._acks = acks
         self._clock = clock
         self._next_audit = dict.fromkeys(self.scrubbers, clock())
-        self._last_finding = -math.inf
         # Reading a GPU's answer means waiting for it, which the model's thread must never do.
         self._reader = self.device.threads(1, "kvseal-guard") if self.device.queues else None
         self._reading, self._is_unreadable = self.device.side_stream(), False
@@ -111,7 +109,7 @@ class RankGuard:
         """Whether no violation can have spoiled what a step computed. It waits for its answer."""
         if posted := self._unread.get(step):
             posted.result()
-        return self._last_finding <= step - self._acks.depth
+        return self._acks.is_sound(step)
 
     def save_ended(self) -> None:
         self._acks.count(Count.SAVES)
@@ -175,8 +173,6 @@ class RankGuard:
             for failed in self.device.download(flags):
                 self._acks.count(Count.FAILED_AUDITS if failed else Count.AUDITS)
         findings = self._findings(answer) if answer.strays else []
-        if findings:
-            self._last_finding = answer.step
         self._acks.post(answer.step, findings)
 
     def _findings(self, answer: _Answer) -> list[Finding]:

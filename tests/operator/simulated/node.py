@@ -84,6 +84,8 @@ class Node:
     def _store_state(self, pod):
         if not (url := self._env(pod["spec"]["containers"][0]).get("KVSEAL_STORE_URL")):
             return None
+        if "--runner=pooling" in pod["spec"]["containers"][0]["command"]:
+            return {"answered": False, "error": None, "unused": "this is a pooling model"}
         if url in self.stores_down:
             return {"answered": name_of(pod) in self._answered, "error": "connection refused"}
         self._answered.add(name_of(pod))

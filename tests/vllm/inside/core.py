@@ -29,7 +29,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.vllm import connector, launcher, worker
+from kvseal.engines.vllm import connector, formats, launcher, worker
 from kvseal.transfer import mover, planner
 from tests.vllm import mounts
 
@@ -56,17 +56,17 @@ def _as_if_with_triton(made, check=CpuPlatform.check_and_update_config):
 
 
 @functools.cache
-def _config(store):
+def _config(store, flags):
     use_store(store)
     args = ["--model", ENV["MODEL"], "--enforce-eager", "--max-model-len=1024", "--max-num-seqs=8"]
-    args += [f"--block-size={BLOCK}", *launcher._own_args(Pod.from_env(), "unused")]
+    args += [f"--block-size={BLOCK}", *flags, *launcher._own_args(Pod.from_env(), "unused")]
     with mock.patch.object(CpuPlatform, "check_and_update_config", _as_if_with_triton):
         return AsyncEngineArgs.from_cli_args(PARSER.parse_args(args)).create_engine_config()
 
 
-def config(store=False, **changes):
+def config(store=False, flags=(), **changes):
     """A name's `__` stands for a dot, and a dict for an object."""
-    made = copy.deepcopy(_config(store))
+    made = copy.deepcopy(_config(store, flags))
     use_store(store)
     for path, value in changes.items():
         parent, _, name = path.replace("__", ".").rpartition(".")
@@ -104,9 +104,9 @@ def scheduler_for(settings, groups, blocks, block=BLOCK):
     )
 
 
-def request(name, prompt, tenant="acme", max_tokens=1, salt=..., block=BLOCK, **more):
+def request(name, prompt, tenant="acme", max_tokens=1, salt=..., block=BLOCK, hasher=None, **more):
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **more)
-    hasher = kv_cache_utils.get_request_block_hasher(block, sha256)
+    hasher = hasher or kv_cache_utils.get_request_block_hasher(block, sha256)
     salt = mounts.signed(ENV, tenant) if salt is ... else salt
     return Request(name, list(prompt), params, None, cache_salt=salt, block_hasher=hasher)
 
@@ -135,6 +135,7 @@ class Runner:
         self.kv_cache_config = SimpleNamespace(kv_cache_tensors=[stride])
         layers = {"layer": SimpleNamespace(kv_cache=self.kv)}
         self.compilation_config = SimpleNamespace(static_forward_context=layers)
+        self.attn_groups = []
         self.rows, self._free_rows = {}, list(range(rows))
         self.tables = torch.zeros(len(windows), rows, columns, dtype=torch.int32)
         self.lengths = np.zeros((len(windows), rows), dtype=np.int32)
@@ -235,9 +236,10 @@ class Core:
         )
         backend = SimpleNamespace(get_name=lambda: "TEST")
         layer = SimpleNamespace(get_attn_backend=lambda: backend)
-        settings.compilation_config.static_forward_context["layer"] = layer
-        with mock.patch.object(connector, "get_tensor_model_parallel_rank", return_value=0):
-            own.register_kv_caches({"layer": self.kv})
+        [name] = cache.kv_cache_groups[0].layer_names
+        settings.compilation_config.static_forward_context[name] = layer
+        with mock.patch.object(formats, "get_tensor_model_parallel_rank", return_value=0):
+            own.register_kv_caches({name: self.kv})
         layouts = {(0, 0): own.get_handshake_metadata()}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(layouts)
 
@@ -267,11 +269,14 @@ class Core:
                 for one in self.workers:
                     one.known = {n: r.num_tokens for n, r in self.scheduler.requests.items()}
                 results = [one.execute_model(output) for one in self.workers]
-                self._in_flight.append((output, results[0]))
+                self._in_flight.append((output, self._merged(results)))
                 if len(self._in_flight) < self.depth:
                     continue
             if self._in_flight:
                 self._take(self.scheduler.update_from_output(*self._in_flight.popleft()))
+
+    def _merged(self, results):
+        return results[0]
 
     def _take(self, outputs):
         for output in (output for client in outputs.values() for output in client.outputs):
@@ -285,8 +290,8 @@ class Core:
         while self.scheduler.has_requests() or self._in_flight:
             assert time.monotonic() < deadline, "the core never became idle"
             self.step()
-        if self.worker.connector:
-            self.worker.connector._mover._writer.submit(int).result()
+        for one in self.workers if self.worker.connector else ():
+            one.connector._mover._writer.submit(int).result()
 
     def run(self, name, *args, **kwargs):
         """Returns how many of the request's tokens were computed."""

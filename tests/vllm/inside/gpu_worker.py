@@ -17,6 +17,8 @@ from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.gpu import block_table, model_runner
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states import mamba_hybrid
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from kvseal.engines.vllm import worker
 from tests.vllm.inside.core import BLOCK, Core
@@ -131,3 +133,16 @@ def test_a_steps_plan_survives_the_way_to_a_worker():
     writer.enqueue(sent)
     assert sent.kvseal_plan.changes["kv"].grants
     assert reader.dequeue(timeout=60).kvseal_plan == sent.kvseal_plan
+
+
+def test_recurrent_states_are_copied_after_the_hook_and_by_the_tables_that_it_checks(runner):
+    calls = called_by(GPUModelRunner.execute_model)
+    assert calls.index("self.prepare_attn") < calls.index("self.model_state.preprocess_state")
+    state = mock.MagicMock()
+    state.cache_config.use_replayssm = False
+    state._get_mamba_group_info.return_value = [0], None
+    with mock.patch.object(mamba_hybrid, "MambaSpecDecodeGPUContext") as copier:
+        copier.create.return_value.mamba_group_ids = [0]
+        MambaHybridModelState.initialize_kv_cache(state, mock.MagicMock(), runner.block_tables)
+    [table] = state._mamba_ctx.initialize_from_forward_context.call_args.args[3]
+    assert table is worker._read_v2(runner)[1][0].blocks

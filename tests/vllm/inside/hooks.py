@@ -10,11 +10,12 @@ from tests.conformance.moving import each_row_stops_the_start, tables_in
 from tests.vllm.inside.core import Core, config, refusal
 
 # Each is of one release alone.
-ABSENT = patches.RUNNER_V1 if vllm.__version_tuple__ >= (0, 35) else patches.TOOL_PARSERS
+OLDER = {patches.RUNNER_V1, patches.RECURRENT_V1}
+ABSENT = OLDER if vllm.__version_tuple__ >= (0, 35) else {patches.TOOL_PARSERS}
 
 
 def test_each_row_that_is_missing_or_has_another_signature_stops_the_start_by_name():
-    for table in {*tables_in(patches), XGRAMMAR, REHEARSAL} - {ABSENT}:
+    for table in {*tables_in(patches), XGRAMMAR, REHEARSAL} - ABSENT:
         each_row_stops_the_start(table)
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 from vllm.logging_utils.dump_input import prepare_object_to_dump
 from vllm.v1.request import RequestStatus
 
-from tests.vllm.inside.core import ENV, RIGHT, Core, refusal, request
+from tests.vllm.inside.core import ENV, RIGHT, Core, request
 from tests.vllm.inside.isolation import OTHER, SECRET, plant_once
 from tests.vllm.mounts import set_policy, signed
 
@@ -122,11 +122,6 @@ def test_a_crash_would_log_no_salt_and_nothing_of_a_transfer():
     dumps = "".join(map(prepare_object_to_dump, core.steps))
     assert "Step(0 loads, 1 saves)" in dumps
     assert signed(ENV, "acme")[2:18] not in dumps
-
-
-def test_the_connector_refuses_a_model_that_is_not_all_full_attention():
-    assert "mixes kinds of attention" in refusal(Core, False, store=True, windows=[64])
-    assert "mixes kinds of attention" in refusal(Core, False, store=True, windows=[0, 64])
 
 
 def test_a_spent_budget_still_saves_a_conversation_that_has_come_back():

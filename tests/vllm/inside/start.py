@@ -51,13 +51,11 @@ REFUSED = [
     ("ec_transfer_config", {}, "--ec-transfer-config"),
     ("aux_output_config", {"enabled": True}, "--aux-output-config"),
     ("model_config__multimodal_config", {"mm_processor_cache_gb": 4}, "--mm-processor-cache-gb"),
-    ("speculative_config", {"method": "ngram", "draft_model_config": None}, "sealed store"),
-    ("model_config__runner_type", "pooling", "sealed store"),
-    ("parallel_config__pipeline_parallel_size", 2, "--pipeline-parallel-size"),
+    ("cache_config__use_replayssm", True, "--use-replayssm"),
     ("parallel_config__decode_context_parallel_size", 2, "--decode-context-parallel-size"),
     ("parallel_config__prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
     ("cache_config__kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
-    ("cache_config__enable_prefix_caching", False, "--no-enable-prefix-caching"),
+    ("cache_config__enable_prefix_caching", False, "turns off as it loads"),
 ]
 
 
@@ -77,6 +75,21 @@ def test_the_launchers_own_config_passes_with_a_store_and_without():
     assert judged(config(store=True)) is judged(config(store=False)) is None
 
 
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"model_config__runner_type": "pooling"}, "pooling"),
+        ({"cache_config__enable_prefix_caching": False}, "prefix caching is off"),
+    ],
+)
+def test_a_store_that_the_model_cannot_use_is_left_unused(changes, why):
+    with mock.patch.object(server.fatal, "interrupt_on_sigterm"):
+        made = server._configure(config, store=True, **changes)
+        assert server._configure(config, store=True).kv_transfer_config is not None
+    assert (made.kv_transfer_config, judged(made)) == (None, None)
+    assert why in resolved.why_store_is_unused(made)
+
+
 @pytest.mark.parametrize(("path", "value", "name"), REFUSED)
 def test_a_resolved_setting_is_refused_by_name(path, value, name):
     assert name in judged(config(store=True, **{path: value}))
@@ -84,13 +97,8 @@ def test_a_resolved_setting_is_refused_by_name(path, value, name):
 
 def test_a_model_with_state_that_is_not_covered_is_refused_by_name():
     made = config()
-    for trait, name in {
-        "is_hybrid": "hybrid",
-        "is_attention_free": "Mamba",
-        "is_encoder_decoder": "encoder-decoder",
-    }.items():
-        with mock.patch.object(type(made.model_config), trait, property(lambda _: True)):
-            assert name in judged(made)
+    with mock.patch.object(type(made.model_config), "is_encoder_decoder", True):
+        assert "encoder-decoder" in judged(made)
     assert "CrossAttentionManager" in refusal(scheduler_for, made, [group("CrossAttention")], 9)
 
 

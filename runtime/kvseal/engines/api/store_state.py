@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from kvseal.core.pod import Pod
 from kvseal.store import health
@@ -21,17 +21,24 @@ class State(TypedDict):
     """Whether it has ever answered this engine."""
     error: str | None
     """Why it is not answering, if it is not."""
+    unused: NotRequired[str]
+    """Why this model can have no hit from it. It is then never asked."""
 
 
 class StoreState:
-    def __init__(self, pod: Pod) -> None:
+    def __init__(self, pod: Pod, unused: str | None = None) -> None:
         self.state: State | None = None
         """None with no store, and until the first check has ended."""
-        self._pod = pod
+        self._pod, self._unused = pod, unused
         self._last_failed = False
 
     def start(self) -> None:
-        if url := self._pod.store_url:
+        if not (url := self._pod.store_url):
+            return
+        if self._unused:
+            log.warning("the store is left unused: %s", self._unused)
+            self.state = State(answered=False, error=None, unused=self._unused)
+        else:
             threading.Thread(target=self._run, args=[url], name="kvseal-store", daemon=True).start()
 
     def check(self, backend: Backend) -> None:

@@ -40,14 +40,19 @@ class Watch:
         pod: Pod,
         verification: Verification,
         redaction: Redaction | None = None,
+        *,
+        store_unused: str | None = None,
     ) -> None:
-        """`redaction` is installed at the last moment before a request can be admitted."""
+        """`redaction` is installed at the last moment before a request can be admitted.
+
+        `store_unused` is why the model has no use for a store, if it has none.
+        """
         self.pod = pod
         self._control = control
         self._verification = verification
         self._redaction = redaction
         self._interval = self_test_seconds()
-        self._store = StoreState(pod)
+        self._store = StoreState(pod, store_unused)
         self._cores: list[Status] = []
         self._passed = False
         self._failure: str | None = None

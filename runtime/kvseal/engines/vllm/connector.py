@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import Request
 
@@ -17,7 +16,6 @@ from kvseal.engines.contract import (
     BlockFormat,
     BlockStore,
     Budget,
-    Layout,
     Mover,
     Planner,
     PoolKind,
@@ -28,12 +26,9 @@ from kvseal.engines.contract import (
 )
 from kvseal.engines.launch import adapters, fatal
 from kvseal.engines.patches import nothing
-from kvseal.engines.settings import unsupported_by_store
+from kvseal.engines.vllm import formats
 from kvseal.engines.vllm.patches import CONNECTOR
 from kvseal.engines.vllm.resolved import DATA_PARALLEL_RANKS
-
-# Raise it when the bytes of a block's row change their meaning: old entries then become misses.
-ROW_FORMAT = 1
 
 
 @dataclass
@@ -48,7 +43,7 @@ class Step(base.KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class Formats(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    by_pool: list[BlockFormat]
+    by_pool: dict[int, BlockFormat]
 
 
 class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -74,16 +69,19 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     # In the scheduler
 
     def bind_supervisor(self, supervisor: Supervisor) -> None:
-        if [pool.kind for pool in supervisor.pools] != [PoolKind.PREFIX]:
-            raise unsupported_by_store("a model that mixes kinds of attention or state")
+        formats.require_storable(self._kv_cache_config)
         self._supervisor = supervisor
         self._requests: dict[str, Request] = {}
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Formats]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Formats]) -> None:
+        supervisor, lookahead = self._supervisor, self._vllm_config.num_prefill_lookahead_tokens
         # The rate is the pod's, and each data-parallel rank has a scheduler of its own.
-        budget = Budget(self._supervisor.ledger, int(os.environ.get(DATA_PARALLEL_RANKS, 1)))
-        formats = [rank.by_pool for rank in metadata.values()]
-        self._planner = Planner(self._supervisor, self._entries, self._pod, formats, budget)
+        budget = Budget(supervisor.ledger, int(os.environ.get(DATA_PARALLEL_RANKS, 1)))
+        pools = range(len(supervisor.pools))
+        by_rank = [list(map(rank.by_pool.get, pools)) for rank in metadata.values()]
+        self._planner = Planner(
+            supervisor, self._entries, self._pod, by_rank, budget, lookahead=lookahead
+        )
         self._halves.append(self._planner)
 
     def begin(self, ticket: Ticket) -> None:
@@ -106,12 +104,25 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         step, self._step = self._step, Step()
+        drafts = scheduler_output.scheduled_spec_decode_tokens
         for name, tokens in scheduler_output.num_scheduled_tokens.items():
             computed = self._requests[name].num_computed_tokens + tokens
-            if self._planner.has_unsaved(name, computed):
+            # Only a prompt is saved, but after drafts a recurrent state stands for more than that.
+            if self._planner.has_unsaved(name, computed) and name not in drafts:
                 tables = self._kv_cache_manager.get_block_ids(name)
-                step.saves += self._planner.save(name, tables, computed)
+                step.saves += self._planner.save(name, tables, computed, self._checkpoints(name))
         return step
+
+    def _checkpoints(self, request_id: str) -> set[int]:
+        """The request's blocks that vLLM has indexed as the state at the end of their column."""
+        groups = self._kv_cache_manager.coordinator.single_type_managers
+        return {
+            block.block_id
+            for pool, group in zip(self._supervisor.pools, groups, strict=True)
+            if pool.kind is PoolKind.CHECKPOINT
+            for columns, block in enumerate(group.req_to_blocks[request_id], start=1)
+            if block.block_hash_num_tokens == columns * pool.block_size
+        }
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.failed_recving:
@@ -126,39 +137,28 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        config, cache = self._vllm_config, self._kv_cache_config
-        rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
-        names, blocks = sorted(kv_caches), cache.num_blocks
         with fatal.recording():
-            # The block size moved from the group's spec to the group after vLLM 0.32.
-            size = getattr(group := cache.kv_cache_groups[0], "kv_cache_spec", group).block_size
-            for layer in kv_caches.values():  # [kernel blocks, heads, tokens, content]
-                if layer.dim() != 4 or len(layer) * layer.size(2) != blocks * size:
-                    raise contract.unknown_layout(layer, blocks)
-            layout = Layout([kv_caches[name] for name in names], blocks)
-            layers = [config.compilation_config.static_forward_context[name] for name in names]
-            # Replicas on other hardware may pick kernels that pack a block differently.
-            kernels = [
-                f"{it.get_attn_backend().get_name()} {getattr(it, 'isa', '')}" for it in layers
-            ]
-        described = ROW_FORMAT, rank, ranks, config.cache_config.cache_dtype, layout.shape, *kernels
-        self._layouts, self._formats = [layout], [BlockFormat.of(layout.block_bytes, *described)]
+            self._share = formats.share_of(self._vllm_config, self._kv_cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> Formats:
-        return Formats(self._formats)
+        return Formats(self._share.formats)
 
     def bind_guard(self, guard: RankGuard) -> None:
-        stores = [BlockStore(self._entries, self._pod.provenance, one) for one in self._formats]
-        self._mover = Mover(guard, self._layouts, stores)
+        share, provenance = self._share, self._pod.provenance
+        # In place of a pool that this rank lacks stands any other, and is given no block.
+        own = share.formats.keys()
+        pools = [at if at in own else min(own) for at in range(len(guard.specs))]
+        stores = [BlockStore(self._entries, provenance, share.formats[at]) for at in pools]
+        self._mover = Mover(guard, [share.layouts[at] for at in pools], stores)
         self._halves.append(self._mover)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if loads := self._get_connector_metadata().loads:
-            self._mover.start_loads(loads)
+            self._mover.start_loads(list(map(self._share.to_load, loads)))
 
     def wait_for_save(self) -> None:
         if saves := self._get_connector_metadata().saves:
-            self._mover.save(saves)
+            self._mover.save(list(map(self._share.to_save, saves)))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         # A warm-up step may come before the guard does.

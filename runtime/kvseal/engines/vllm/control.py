@@ -8,6 +8,9 @@ from vllm import PoolingParams, SamplingParams
 from kvseal.engines.contract import Call, Failed
 from kvseal.engines.launch import fatal
 
+# The second takes a step of decoding, which has kernels and a way through the tables of its own.
+ANSWER_TOKENS = 2
+
 
 def answer(core: Any, call: Call) -> Any:
     """A core's end. vLLM looks a utility call up by its name, and runs it between two steps."""
@@ -29,7 +32,7 @@ class Control:
 
     @property
     def longest_prompt(self) -> int:
-        return int(self._engine.model_config.max_model_len - 1)
+        return int(self._engine.model_config.max_model_len - ANSWER_TOKENS)
 
     async def ask(self, call: Call) -> list[Any]:
         return list(await self._engine.engine_core.call_utility_all_async("kvseal_call", call))
@@ -57,7 +60,9 @@ class Control:
     async def _params(self) -> Any:
         model = self._engine.model_config
         if model.runner_type == "generate":
-            return SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+            return SamplingParams(
+                max_tokens=ANSWER_TOKENS, ignore_eos=True, temperature=0, detokenize=False
+            )
         tasks = await self._engine.get_supported_tasks()
         params = PoolingParams(task=model.get_pooling_task(tasks))
         params.verify(model)

@@ -27,7 +27,7 @@ def judge(launch: Launch) -> None:
     _judge_model(engine_args)
     # The rest has many rules for one GPU or another, which a stand-in may break.
     with refusing(*([ValueError, NotImplementedError] if on_its_hardware else [])):
-        config = engine_args.create_engine_config()
+        config = resolved.without_unused_store(engine_args.create_engine_config())
     resolved.check(config, launch.pod)
 
 

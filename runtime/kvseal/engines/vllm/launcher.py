@@ -61,6 +61,4 @@ def _own_args(pod: Pod, socket_path: Path) -> list[str]:
     ]
     if pod.store_url:
         args.append(f"--kv-transfer-config={json.dumps(resolved.CONNECTOR)}")
-        # A model's sliding-window layers then keep every block, so that a prefix can be stored.
-        args.append("--disable-hybrid-kv-cache-manager")
     return args

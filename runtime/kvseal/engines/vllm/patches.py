@@ -5,6 +5,7 @@ from kvseal.engines.vllm.environment import ENV
 
 NO_TRANSFER = "drops it: a client can set it, and vLLM reads it unguarded"
 MEDIA = "empties the encoder's cache, which no purge would reach"
+GATHERED = "zeroes the KV that kernels gather there"
 NO_WORK = "does nothing here: whole blocks move between steps, so CUDA graphs stay whole"
 
 API_SERVER = PatchTable(
@@ -116,6 +117,10 @@ WORKER = PatchTable(
             "execute_model(self, scheduler_output)": "carries out the step's plan first",
             "shutdown(self)": "zeroes the pools first",
         },
+        "vllm.v1.worker.workspace:WorkspaceManager": {"_current_workspaces": GATHERED},
+        "vllm.model_executor.layers.attention.mla_attention:MLACommonMetadataBuilder": {
+            "chunked_prefill_workspace": GATHERED,
+        },
     },
 )
 # Each runs once the tables have a step's changes, and before any kernel. 0.35 has only the first.
@@ -135,17 +140,36 @@ RUNNER_V1 = PatchTable(
         },
     },
 )
+RECURRENT_V1 = PatchTable(
+    "vLLM",
+    {
+        "vllm.v1.worker.mamba_utils": {
+            "collect_mamba_copy_meta(copy_bufs, kv_cache_config, mamba_state_copy_funcs, "
+            "mamba_group_ids, src_block_idx, dest_block_idx, accept_token_bias, req_state, "
+            "forward_context)": "has a recurrent state copied by the tables that it has checked",
+        },
+    },
+)
 
 CONNECTOR = PatchTable(
     "vLLM",
     {
+        "vllm.config:VllmConfig": {
+            "num_prefill_lookahead_tokens": "learns by it which tokens a draft's KV depends on",
+        },
+        "vllm.v1.core.sched.output:SchedulerOutput": {
+            "scheduled_spec_decode_tokens": "saves nothing in a step that tries drafts",
+        },
+        "vllm.v1.core.kv_cache_utils:KVCacheBlock": {
+            "block_hash_num_tokens": "learns by it which tokens a recurrent state stands for",
+        },
         "vllm.distributed.kv_transfer.kv_connector.v1.base:SupportsHMA": {
             "request_finished_all_groups(self, request, block_ids)": "forgets the prompt",
         },
         "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": {
             "shutdown(self)": "zeroes what is staged",
             "requires_kv_delivery": "says that a save may be dropped",
-            "set_xfer_handshake_metadata(self, metadata)": "learns each rank's block formats",
+            "set_xfer_handshake_metadata_pp_aware(self, metadata)": "learns the ranks' formats",
             "get_num_new_matched_tokens(self, request, num_computed_tokens)": "offers a hit",
             "update_state_after_alloc(self, request, blocks, num_external_tokens)": "plans a load",
             "build_connector_meta(self, scheduler_output)": "plans saves",

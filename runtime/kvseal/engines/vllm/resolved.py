@@ -1,5 +1,6 @@
 """Judges the config that vLLM worked out from its flags, its env and the model."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import adapters
 from kvseal.engines.settings import unsupported_by_store
-from kvseal.engines.vllm.settings import LOAD_FORMATS
+from kvseal.engines.vllm.settings import LOAD_FORMATS, REPLAY_SSM
 
 # vLLM tells an independent data-parallel rank that it is the only one, so the server notes it here.
 DATA_PARALLEL_RANKS = "KVSEAL_DATA_PARALLEL_RANKS"
@@ -25,9 +26,10 @@ CONNECTOR = {
 def check(config: Any, pod: Pod) -> None:
     """Raise ConfigError, naming the setting, if this VllmConfig would undo a promise."""
     check_model(config.model_config)
-    for reason in (*_hooks(config, pod), *_provenance(config), *_isolation(config)):
+    checks = _hooks(config, pod), _provenance(config), _isolation(config), _state(config)
+    for reason in itertools.chain(*checks):
         raise ConfigError(reason)
-    for setting in _beyond_the_connector(config) if pod.store_url else ():
+    for setting in _beyond_the_connector(config) if config.kv_transfer_config else ():
         raise unsupported_by_store(setting)
 
 
@@ -39,10 +41,22 @@ def check_model(model: Any) -> None:
         raise ConfigError(
             "an encoder-decoder model is refused: kvseal cannot yet check its cross-attention"
         )
-    if model.is_hybrid or model.is_attention_free:
-        raise ConfigError(
-            "a Mamba or hybrid model is refused: kvseal cannot yet check or scrub its state"
-        )
+
+
+def without_unused_store(config: Any) -> Any:
+    """The config, less the connector if the model has no use for one."""
+    if why_store_is_unused(config):
+        config.kv_transfer_config = None
+    return config
+
+
+def why_store_is_unused(config: Any) -> str | None:
+    """Why this model can have no hit from a store, if it can have none."""
+    if config.model_config.runner_type == "pooling":
+        return "this is a pooling model"
+    if not config.cache_config.enable_prefix_caching:
+        return "prefix caching is off, by a flag or because vLLM has none for this model"
+    return None
 
 
 def _hooks(config: Any, pod: Pod) -> Iterator[str]:
@@ -52,7 +66,8 @@ def _hooks(config: Any, pod: Pod) -> Iterator[str]:
         yield "--worker-extension-cls is not kvseal's, so nothing would zero or check blocks"
     transfer = config.kv_transfer_config
     connector = transfer and {name: getattr(transfer, name) for name in CONNECTOR}
-    if connector != (CONNECTOR if pod.store_url else None):
+    is_left_out = connector is None and why_store_is_unused(config)
+    if connector != (CONNECTOR if pod.store_url else None) and not is_left_out:
         yield "--kv-transfer-config is not kvseal's, so state could leave the engine unsealed"
     if config.diffusion_config is not None:
         yield "a diffusion model is refused: it needs a scheduler of its own"
@@ -102,6 +117,17 @@ def _isolation(config: Any) -> Iterator[str]:
         yield "the log level DEBUG is refused: vLLM then logs prompts and outputs"
 
 
+def _state(config: Any) -> Iterator[str]:
+    if config.cache_config.use_replayssm:
+        yield f"--use-replayssm is refused: {REPLAY_SSM}"
+    model, stages = config.model_config, config.parallel_config.pipeline_parallel_size
+    if (model.is_hybrid or model.is_attention_free) and config.speculative_config and stages > 1:
+        yield (
+            "--speculative-config with --pipeline-parallel-size is refused for Mamba or linear "
+            "attention: a stage then moves a state some steps after its table was checked"
+        )
+
+
 def _cascades(model: Any) -> bool:
     """Cascade attention is gone after 0.32. If its switch is renamed, that stops the start."""
     return any("cascade" in name for name in vars(model)) and not model.disable_cascade_attn
@@ -110,13 +136,10 @@ def _cascades(model: Any) -> bool:
 def _beyond_the_connector(config: Any) -> Iterator[str]:
     parallel = config.parallel_config
     for setting, chosen in {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--speculative-config": config.speculative_config is not None,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
-        "a pooling model": config.model_config.runner_type == "pooling",
+        "a model whose prefix caching vLLM turns off as it loads": why_store_is_unused(config),
     }.items():
         if chosen:
             yield setting

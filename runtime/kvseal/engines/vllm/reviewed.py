@@ -13,13 +13,16 @@ REVIEWED = by_reason(
             runner.execute_model_state runner.model_state runner.*cudagraph* runner.ubatch_runner
             runner.fast_prefill runner.pcp_manager runner.batch_sharder
         """,
-        "the kernels' metadata and workspace, which each step writes before it reads them": """
+        "the kernels' metadata, which each step writes anew, and what `workspaces` zeroes": """
             runner.attn_groups runner._mamba_bufs
         """,
         "a running request's settings, logits and outputs, which the next one's overwrite": """
             runner.req_states runner.requests runner.input_batch runner.*sampler runner._draft_*
-            runner.prompt_logprobs_worker runner.structured_outputs_worker runner.pooling_runner
-            runner.late_interaction_runner runner.adaptive_verification runner.draft_tokens_handler
+            runner.prompt_logprobs_worker runner.structured_outputs_worker
+            runner.adaptive_verification runner.draft_tokens_handler
+        """,
+        "a pooling request's outputs, kept under a random name until its HTTP request ends": """
+            runner.pooling_runner runner.late_interaction_runner
         """,
         "a draft's weights and activations, less its KV": "runner.speculator runner.drafter",
         "encoders' outputs, which are kept by boundary while a request needs them": """
@@ -30,3 +33,11 @@ REVIEWED = by_reason(
         """,
     }
 )
+
+# Recurrent layers, and the runner's state for them, that keep a request's state in the pools alone.
+# By exact class: subclasses have buffers and copies of their own.
+RECURRENT_CLASSES = {
+    *("MambaMixer", "MambaMixer2", "ShortConv", "MambaHybridModelState"),
+    *("QwenGatedDeltaNetAttention", "OlmoHybridGatedDeltaNetAttention"),
+    *("KimiGatedDeltaNetAttention", "BailingMoELinearAttention", "MiniMaxText01LinearAttention"),
+}

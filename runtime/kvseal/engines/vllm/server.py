@@ -35,7 +35,8 @@ def serve(args: Sequence[str], pod: Pod, verification: Verification) -> None:
         load(engine, vllm_config, *args, **kwargs)
         try:
             verification.finish()
-            watch = Watch(Control(engine), pod, verification, REDACTION)
+            unused = resolved.why_store_is_unused(vllm_config)
+            watch = Watch(Control(engine), pod, verification, REDACTION, store_unused=unused)
             with VLLM.hooking("API server"):
                 admission.guard(engine, watch)
                 outputs = engine.output_processor
@@ -48,7 +49,7 @@ def serve(args: Sequence[str], pod: Pod, verification: Verification) -> None:
 
     # Should a later vLLM go round this, nothing opens, and the middleware answers 503.
     API_SERVER.wrap(AsyncLLM, "__init__", load_checked)
-    API_SERVER.wrap(AsyncEngineArgs, "create_engine_config", _configure_interruptibly)
+    API_SERVER.wrap(AsyncEngineArgs, "create_engine_config", _configure)
     API_SERVER.wrap(OutputProcessor, "add_request", usage.add_metered)
     REDACTION.install_in_children()
     # The command line is the one interface that stays put from one release to the next.
@@ -60,6 +61,6 @@ def _shut_down_patiently(shut_down: Any, timeout: float | None = None) -> None:
     shut_down(timeout=(timeout or 0) + SCRUB_SECONDS)
 
 
-def _configure_interruptibly(configure: Any, *args: Any, **kwargs: Any) -> Any:
+def _configure(configure: Any, *args: Any, **kwargs: Any) -> Any:
     fatal.interrupt_on_sigterm()  # vLLM has just installed a handler of its own
-    return configure(*args, **kwargs)
+    return resolved.without_unused_store(configure(*args, **kwargs))

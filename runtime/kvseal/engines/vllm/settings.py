@@ -12,8 +12,10 @@ LOAD_FORMATS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"),
     *("bitsandbytes", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
 }
+REPLAY_SSM = "it keeps a layer's last inputs outside the KV pool, where no scrub would reach them"
 _RAY = "Ray's workers may run outside this pod; leave it out, and vLLM uses the pod's GPUs"
 _DEBUG = "vLLM then logs prompts and outputs"
+_UNREAD = f"a hybrid model with layers of its own: {settings.UNCHECKED}"
 _SUFFIX = "all tenants would share its tree of outputs"
 
 REFUSED_FLAGS = by_reason({
@@ -37,6 +39,9 @@ REFUSED_FLAGS = by_reason({
     settings.SHARED: "--mm-processor-cache-gb",
     settings.LOGS: "--enable-log-requests --enable-log-outputs",
     "isolation is checked by the count of cached tokens": "--no-enable-prompt-tokens-details",
+    "it puts requests in an order of its own, so one tenant could starve another": """
+        --cache-aware-admission-window --max-num-inflight-kv-loads --max-async-kv-loads-per-step
+    """,
     settings.TOOLS: "--tool-server",
     "it lets a request read the pod's files": "--allowed-local-media-path",
 })  # fmt: skip
@@ -79,21 +84,16 @@ REFUSED_VALUES = (
         "it keeps each block's outputs outside the KV pool",
     ),
     RefusedValue("--no-disable-cascade-attn", given, "one request's blocks would be read for all"),
+    RefusedValue("--use-replayssm", given, REPLAY_SSM),
     RefusedValue("--log-level", one_of("debug"), _DEBUG),
     RefusedValue("--logging-config.log_level", one_of("debug"), _DEBUG),
     RefusedValue("VLLM_LOGGING_LEVEL", one_of("debug"), _DEBUG),
 )
 
 REFUSED_WITH_STORE = (
-    RefusedValue("--pipeline-parallel-size", over_one, settings.NOT_WITH_STORE),
     RefusedValue("--decode-context-parallel-size", over_one, settings.NOT_WITH_STORE),
     RefusedValue("--prefill-context-parallel-size", over_one, settings.NOT_WITH_STORE),
-    RefusedValue("--speculative-config", given, settings.NOT_WITH_STORE),
-    RefusedValue("--spec-method", given, settings.NOT_WITH_STORE),
     RefusedValue("--kv-sharing-fast-prefill", given, settings.NOT_WITH_STORE),
-    RefusedValue("--no-enable-prefix-caching", given, settings.NOT_WITH_STORE),
-    RefusedValue("--runner", one_of("pooling"), settings.NOT_WITH_STORE),
-    RefusedValue("--convert", one_of("embed", "classify"), settings.NOT_WITH_STORE),
 )
 
 VLLM = settings.EngineType(
@@ -103,7 +103,7 @@ VLLM = settings.EngineType(
     refused_env=REFUSED_ENV,
     refused_values=REFUSED_VALUES,
     refused_with_store=REFUSED_WITH_STORE,
-    unserved_models=settings.UNSERVED_MODELS,
+    unserved_models={r"kimi-k3": _UNREAD, **settings.ENCODER_DECODERS},
     removed_flags={
         "--task": "use --runner and --convert",
         "--swap-space": "leave it out",
@@ -122,7 +122,6 @@ VLLM = settings.EngineType(
         "-pp": "--pipeline-parallel-size",
         "-sc": "--speculative-config",
         "-tp": "--tensor-parallel-size",
-        "--disable-prefix-caching": "--no-enable-prefix-caching",
     },
     gpu_flags=(
         "--tensor-parallel-size",

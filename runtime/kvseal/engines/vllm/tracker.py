@@ -18,6 +18,7 @@ KINDS = {
     "FullAttentionManager": PoolKind.PREFIX,
     "SlidingWindowManager": PoolKind.WINDOW,
     "ChunkedLocalAttentionManager": PoolKind.WINDOW,
+    "MambaManager": PoolKind.CHECKPOINT,
 }
 FAR = 1 << 30
 _id_of = operator.attrgetter("block_id")
@@ -36,6 +37,13 @@ class PoolTracker:
         self._groups, self._pool = manager.coordinator.single_type_managers, manager.block_pool
         space = IdSpace(SPACE, len(self._pool.blocks))
         pools = [_spec(str(at), group, space) for at, group in enumerate(self._groups)]
+        if scheduler.mamba_partial_cache_hit:
+            raise ConfigError(
+                "a hit that ends inside a block (--prefix-match-unit, --mamba-block-size) is "
+                "refused for Mamba or linear attention: it copies a state to a block in no table"
+            )
+        # Blocks at the end of a recurrent layer's table for the states after each draft token.
+        self._spare = [getattr(group, "num_speculative_blocks", 0) for group in self._groups]
         findings = len(pools) * config.scheduler_config.max_num_seqs
         acks = FileAcks(
             config.parallel_config.world_size, config.max_concurrent_batches + 2, findings
@@ -67,7 +75,7 @@ class PoolTracker:
             for request_id, added in grown:
                 claims.append((tickets[request_id], added[index]))
                 stop = len(held[request_id])
-                span = (0, stop) if is_prefix else pool.span(stop)
+                span = (0 if is_prefix else pool.span(stop - self._spare[index])[0], stop)
                 spans[request_id] = spans[request_id] + span if index else span
         for load in getattr(output.kv_connector_metadata, "loads", ()):
             claims.append((tickets[load.request_id], load.blocks))

@@ -10,9 +10,11 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.engines.contract import Pool, PoolSpec, RankAcks, Table, TableGuard, account_for
 from kvseal.engines.launch import fatal, logs
+from kvseal.engines.vllm import recurrent
 from kvseal.engines.vllm.patches import RUNNER_V1, RUNNER_V2, WORKER
 from kvseal.engines.vllm.reviewed import REVIEWED
 from kvseal.engines.vllm.settings import VLLM
+from kvseal.engines.vllm.workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +38,22 @@ class Hooks:
         )
         pools = _pools(runner, specs)
         self.guard = guard = TableGuard(acks.sender(worker.rank), pools, self._read(runner)[1])
+        self._workspaces = Workspaces(runner)
         guard.zero_all()
         if has_kv_transfer_group():
             get_kv_transfer_group().bind_guard(guard)
+        if patches is RUNNER_V1:
+            recurrent.copy_by_checked_tables(runner)
         patches.wrap(runner, prepare, self._check_and_prepare)
         WORKER.wrap(worker, "execute_model", self._begin_and_execute)
         WORKER.wrap(worker, "shutdown", self._scrub_and_shut_down)
 
     def _begin_and_execute(self, execute: Callable[[Any], Any], scheduler_output: Any) -> Any:
         """Scrub ahead of vLLM's own block copies and the connector's loads, on the same stream."""
+        is_empty = not scheduler_output.total_num_scheduled_tokens
+        self._workspaces.before_step(is_empty=is_empty)
         self.guard.begin(scheduler_output.kvseal_plan)
-        if not scheduler_output.total_num_scheduled_tokens:
+        if is_empty:
             self.guard.skip()
         output = execute(scheduler_output)
         if not self.guard.answered:
@@ -61,6 +68,7 @@ class Hooks:
 
     def _scrub_and_shut_down(self, shut_down: Callable[[], None]) -> None:
         try:
+            self._workspaces.zero()
             self.guard.zero_all()
             self.guard.scrubbers.clear()  # vLLM now frees that memory, and may come here again
             log.info("zeroed the KV pool")
@@ -97,6 +105,7 @@ def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:
                 "this KV layout is refused: its blocks are not where vLLM says; try "
                 "--no-enable-extensible-kv-cache"
             )
+    recurrent.require_reviewed(runner)
     layers = runner.compilation_config.static_forward_context.items()
     states = {name: getattr(layer, "kv_cache", None) for name, layer in layers}
     account_for({"kv_cache": states}, runner.kv_caches, {})
