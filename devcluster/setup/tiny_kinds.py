@@ -3,6 +3,7 @@
 It runs in the engine's Python, whose transformers knows these architectures.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -29,8 +30,21 @@ SHAPE = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
-# By transformers' `model_type`.
+# A draft head for "llama".
+EAGLE = "eagle"
+# The others go by transformers' `model_type`.
 KINDS: dict[str, dict[str, Any]] = {
+    "llama": {"num_hidden_layers": 2},
+    EAGLE: {"num_hidden_layers": 1},
+    "deepseek_v3": {
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
     "mistral": {"num_hidden_layers": 2, "sliding_window": WINDOW},
     "gemma3_text": {
         "num_hidden_layers": 3,
@@ -59,27 +73,39 @@ KINDS: dict[str, dict[str, Any]] = {
 
 
 def tiny_model_of(kind: str) -> Path:
+    return random_model(kind, tiny_model())
+
+
+def random_model(kind: str, tokenizer_from: Path, **changes: Any) -> Path:
     def build(part: Path) -> None:
-        command = [engine_prefix() / "bin" / "python3", "-m", __name__, kind, part / "model"]
-        subprocess.run(command, check=True, cwd=CHECKOUT)
-        for file in tiny_model().glob("tokenizer*"):
+        python = engine_prefix() / "bin" / "python3"
+        subprocess.run(
+            [python, "-m", __name__, kind, shape, part / "model"], check=True, cwd=CHECKOUT
+        )
+        for file in tokenizer_from.glob("tokenizer*"):
             shutil.copy(file, part / "model")
 
-    recipe = f"{SHAPE} {KINDS[kind]} {tiny_model()}"
-    return Part(f"tiny-{kind}", f"a tiny {kind} model", 0, recipe, build).ensure() / "model"
+    shape = json.dumps(SHAPE | KINDS[kind] | changes)
+    summary, recipe = f"a {kind} model with random weights", f"{shape} {tokenizer_from}"
+    return Part(f"random-{kind}", summary, 0, recipe, build).ensure() / "model"
 
 
-def _write(kind: str, folder: str) -> None:
+def _write(kind: str, shape: str, folder: str) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **SHAPE | KINDS[kind])
+    config = AutoConfig.for_model("llama" if kind == EAGLE else kind, **json.loads(shape))
     model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # a state then fades slowly, and a wrong one shows
             weight.data.fill_(-6)
-    model.save_pretrained(folder)
+    weights = model.state_dict()
+    if kind == EAGLE:
+        weights = {name.removeprefix("model."): weight for name, weight in weights.items()}
+        del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+        weights["fc.weight"] = torch.randn(tiny.WIDTH, 2 * tiny.WIDTH) / 10
+    model.save_pretrained(folder, state_dict=weights)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@
     TOKENSPEED_MLA --attention-config '{"use_prefill_query_quantization":true}' --compilation-config
     '{"cudagraph_mode":"FULL_AND_PIECEWISE","custom_ops":["all"]}' --max-cudagraph-capture-size 2048
     --speculative-config '{"method":"eagle3","model":"lightseekorg/kimi-k2.6-eagle3-mla","num_speculative_tokens":4}'
-  why: a separate draft model
+  store: true
 - name: qwen3-vl-235b
   model: Qwen/Qwen3-VL-235B-A22B-Instruct-FP8
   gpus: 8

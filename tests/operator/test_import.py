@@ -307,3 +307,22 @@ def test_what_must_be_mended_by_hand_fails_and_still_prints_the_resource(run, so
 def test_what_cannot_be_read_is_refused_with_the_cause(run, source, said):
     imported = run(file=source)
     assert (imported.code, imported.out, said in imported.said) == (1, "", True), imported.said
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("--spec-model x/y --spec-method eagle3", ["--spec-method=eagle3"]),
+        ("-sc.model x/y -sc.method eagle3", ["-sc.method", "eagle3"]),
+        (
+            """--speculative-config '{"model": "x/y", "method": "eagle3"}'""",
+            ['--speculative-config={"method":"eagle3"}'],
+        ),
+        ("--spec-model x/y --spec-tokens 3", ["--spec-tokens=3"]),
+    ],
+)
+def test_a_draft_model_moves_to_its_field_and_the_rest_of_speculation_stays(run, flags, kept):
+    imported = run(f"vllm serve a/b {flags}")
+    assert imported.spec["model"]["draft"] == {"uri": "hf://x/y"}
+    assert imported.spec["engine"]["args"] == kept
+    assert ("name the method" in imported.said) == ("eagle3" not in flags)

@@ -94,6 +94,28 @@ def test_a_branch_stays_at_the_commit_that_was_measured_until_a_restart(simulate
     assert {space.ask()["model"] for _ in range(2)} == {"second"}
 
 
+def test_a_draft_model_is_measured_pinned_and_part_of_the_revision(simulated):
+    space = simulated
+    red, blue = (fingerprint(space.models / flavour).weights for flavour in ("red", "blue"))
+    adapters = [{"name": "legal", "uri": "pvc://models/red", "tenants": ["*"]}]
+    model = {"uri": "pvc://models/red", "adapters": adapters, "draft": {"uri": "s3://bucket/blue"}}
+    first = space.deploy(model=model)["revision"]
+    [pod] = space.pods()
+    engine = pod["spec"]["containers"][0]
+    assert first["draft"]["weightsSha256"] == blue
+    assert {"name": "KVSEAL_DRAFT", "value": blue} in engine["env"]
+    assert f"--draft={fetcher(pod, 'fetch-draft')['command'][-1]}" in engine["command"]
+    assert f"Draft model: {blue}" in " ".join(space.plugin("status", "chat").split())
+
+    space.edit(model={"draft": {"sha256": red}})
+    assert f"spec.model.draft.sha256 is {red}" in space.reaches("Stalled", "PinMismatch")
+    space.edit(model={"draft": {"uri": "s3://bucket/red"}})
+    second = space.ready()["revision"]
+    assert (second["draft"]["weightsSha256"], second["id"] == first["id"]) == (red, False)
+    space.edit(model={"draft": None})
+    assert "draft" not in space.ready()["revision"]
+
+
 def room(space):
     """What a pod's init containers request of its node's disk, and their limit."""
     space.ready()

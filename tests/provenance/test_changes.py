@@ -108,3 +108,19 @@ def test_contents_that_are_put_back_while_the_engine_loads_still_stop_the_start(
     rewrite(model / "model.safetensors", "weights")
     with pytest.raises(KvsealError, match="changed while the engine was loading"):
         running.finish()
+
+
+def test_a_draft_model_is_verified_and_then_watched_as_the_model_is(model, adapter, monkeypatch):
+    stamps, failures = replace(ACME, **vars(fingerprint(model))), []
+    monkeypatch.setenv("KVSEAL_DRAFT", "0" * 64)
+    with pytest.raises(KvsealError, match="is not the draft model that was measured"):
+        Verification(model, stamps, failures.append, draft_folder=adapter).finish()
+    assert len(failures) == 1
+
+    monkeypatch.setenv("KVSEAL_DRAFT", fingerprint(adapter).weights)
+    verification = Verification(model, stamps, pytest.fail, draft_folder=adapter)
+    verification.finish()
+    rewrite(adapter / "adapter_model.safetensors", "altered")
+    assert verification.changed_files() == ["(draft)/adapter_model.safetensors"]
+    with pytest.raises(KvsealError, match="changed while the engine was loading"):
+        verification.finish()

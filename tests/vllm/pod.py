@@ -62,9 +62,10 @@ def tokens(count):
     return _chance.choices(range(2, VOCABULARY), k=count)
 
 
-def launcher(socket_path, *args, model=None, adapters=()):
+def launcher(socket_path, *args, model=None, adapters=(), draft=None):
     own = ["--model-dir", model or tiny_model(), "--socket", socket_path]
     own += [f"--adapter={adapter}" for adapter in adapters]
+    own += [f"--draft={draft}"] if draft else []
     return [python(), "-m", "kvseal.engines.vllm", *own, "--", *ENGINE_ARGS.split(), *args]
 
 

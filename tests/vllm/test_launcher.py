@@ -88,6 +88,13 @@ def test_a_mismatch_names_the_files_that_were_written_after_the_measurement(env,
     assert "(modified since: config.json)" in line
 
 
+def test_a_draft_model_must_be_given_just_if_it_is_stamped_and_must_match(env, path, model):
+    given, stamped = launcher(path, draft=model), env | {"KVSEAL_DRAFT": "0" * 64}
+    assert "KVSEAL_DRAFT is not set" in last_line(given, env)
+    assert "there is no --draft" in last_line(launcher(path), stamped)
+    assert f"{model} is not the draft model that was measured" in last_line(given, stamped)
+
+
 def test_a_missing_model_folder_is_named(env, path, tmp_path):
     assert str(tmp_path / "nowhere") in last_line(launcher(path, model=tmp_path / "nowhere"), env)
 

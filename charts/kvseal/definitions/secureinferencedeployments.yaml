@@ -161,6 +161,28 @@ spec:
                     x-kubernetes-validations:
                     - message: two entries have the same name
                       rule: self.all(a, self.exists_one(b, a.name == b.name))
+                  draft:
+                    properties:
+                      uri:
+                        description: Where the draft model is, in any form that a model's uri may take.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://OWNER/REPO[@REVISION], pvc://CLAIM[/PATH] or s3://BUCKET[/PATH]
+                          rule: self.matches(r'^(hf://[A-Za-z0-9_][A-Za-z0-9_.+=-]*(/[A-Za-z0-9_][A-Za-z0-9_.+=-]*)?(@[A-Za-z0-9_][A-Za-z0-9_.+=-]*(/[A-Za-z0-9_][A-Za-z0-9_.+=-]*)*)?|(pvc|s3)://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[A-Za-z0-9_][A-Za-z0-9_.+=-]*)*/?)$')
+                      sha256:
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be 64 lower-case hex digits, as `kvseal fingerprint` prints
+                          rule: self.matches(r'^([0-9a-f]{64})$')
+                        description: If set, a draft model whose weights measure otherwise stalls the
+                          rollout.
+                    required:
+                    - uri
+                    type: object
+                    description: A separate model that proposes tokens, measured like weights. `engine.args`
+                      say how.
                   credentialsSecretName:
                     maxLength: 253
                     type: string
@@ -578,10 +600,15 @@ spec:
                 - fieldPath: .args
                   messageExpression: '''%s is refused: the engine serves the measured model and nothing
                     else''.format([self.args.map(x, x.split(''='', 2)[0] in [''--model'', ''--tokenizer'',
-                    ''--hf-config-path'', ''--spec-model'', ''--weight-transfer-config''], x.split(''='',
-                    2)[0])[0]])'
+                    ''--hf-config-path'', ''--weight-transfer-config''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
-                    in ['--model', '--tokenizer', '--hf-config-path', '--spec-model', '--weight-transfer-config'])
+                    in ['--model', '--tokenizer', '--hf-config-path', '--weight-transfer-config'])
+                - fieldPath: .args
+                  messageExpression: '''%s is refused: a draft model must be measured, so name it under
+                    model.draft''.format([self.args.map(x, x.split(''='', 2)[0] in [''--spec-model''],
+                    x.split(''='', 2)[0])[0]])'
+                  rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
+                    in ['--spec-model'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: an adapter must be measured, so name it under model.adapters''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--enable-lora'', ''--lora-modules'', ''--default-mm-loras''],
@@ -646,6 +673,13 @@ spec:
                     x.split(''='', 2)[0] in [''--no-enable-prompt-tokens-details''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
                     in ['--no-enable-prompt-tokens-details'])
+                - fieldPath: .args
+                  messageExpression: '''%s is refused: it puts requests in an order of its own, so one
+                    tenant could starve another''.format([self.args.map(x, x.split(''='', 2)[0] in [''--cache-aware-admission-window'',
+                    ''--max-num-inflight-kv-loads'', ''--max-async-kv-loads-per-step''], x.split(''='',
+                    2)[0])[0]])'
+                  rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
+                    in ['--cache-aware-admission-window', '--max-num-inflight-kv-loads', '--max-async-kv-loads-per-step'])
                 - fieldPath: .args
                   messageExpression: '"%s is refused: the engine''s own calls to a tool are outside every
                     boundary".format([self.args.map(x, x.split(''='', 2)[0] in [''--tool-server''], x.split(''='',
@@ -2094,6 +2128,20 @@ spec:
                       - weightsSha256
                       type: object
                     type: array
+                  draft:
+                    properties:
+                      uri:
+                        type: string
+                      commit:
+                        type: string
+                      weightsSha256:
+                        type: string
+                      sizeBytes:
+                        type: integer
+                    required: &id002
+                    - uri
+                    - weightsSha256
+                    type: object
                   image:
                     description: The engine's image, as the spec gave it.
                     type: string
@@ -2140,7 +2188,7 @@ spec:
                         type: string
                         description: A digest of the Secret's URL without its login.
                     type: object
-                required: &id002
+                required: &id003
                 - uri
                 - weightsSha256
                 - tokenizerSha256
@@ -2160,7 +2208,7 @@ spec:
                     type: string
                   text:
                     type: string
-                required: &id003
+                required: &id004
                 - inputs
                 - text
                 type: object
@@ -2202,6 +2250,18 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      draft:
+                        properties:
+                          uri:
+                            type: string
+                          commit:
+                            type: string
+                          weightsSha256:
+                            type: string
+                          sizeBytes:
+                            type: integer
+                        required: *id002
+                        type: object
                       image:
                         description: The engine's image, as the spec gave it.
                         type: string
@@ -2248,7 +2308,7 @@ spec:
                             type: string
                             description: A digest of the Secret's URL without its login.
                         type: object
-                    required: *id002
+                    required: *id003
                     type: object
                   podTemplate:
                     properties:
@@ -2257,9 +2317,9 @@ spec:
                         type: string
                       text:
                         type: string
-                    required: *id003
+                    required: *id004
                     type: object
-                required: &id004
+                required: &id005
                 - revision
                 - podTemplate
                 type: object
@@ -2303,6 +2363,18 @@ spec:
                             required: *id001
                             type: object
                           type: array
+                        draft:
+                          properties:
+                            uri:
+                              type: string
+                            commit:
+                              type: string
+                            weightsSha256:
+                              type: string
+                            sizeBytes:
+                              type: integer
+                          required: *id002
+                          type: object
                         image:
                           description: The engine's image, as the spec gave it.
                           type: string
@@ -2349,7 +2421,7 @@ spec:
                               type: string
                               description: A digest of the Secret's URL without its login.
                           type: object
-                      required: *id002
+                      required: *id003
                       type: object
                     podTemplate:
                       properties:
@@ -2358,9 +2430,9 @@ spec:
                           type: string
                         text:
                           type: string
-                      required: *id003
+                      required: *id004
                       type: object
-                  required: *id004
+                  required: *id005
                   type: object
                 type: array
               retired:
@@ -2448,12 +2520,16 @@ spec:
                 properties:
                   state:
                     description: '`Unknown` until a pod has tried it. `Failing` if it once answered, and
-                      now fails any pod.'
+                      now fails any pod.
+
+
+                      `Unused` if the model can have no hit from a store.'
                     enum:
                     - Unknown
                     - Answering
                     - Failing
                     - NeverAnswered
+                    - Unused
                     type: string
                   error:
                     type: string

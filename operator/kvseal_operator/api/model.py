@@ -36,6 +36,13 @@ class Adapter(Model):
     """Who may list and use it; `["*"]` is everyone. It takes effect without a restart."""
 
 
+class DraftModel(Model):
+    uri: Uri
+    """Where the draft model is, in any form that a model's uri may take."""
+    sha256: Sha256 | None = None
+    """If set, a draft model whose weights measure otherwise stalls the rollout."""
+
+
 class ModelSpec(Model):
     uri: Uri
     """`hf://OWNER/REPO[@REVISION]`, `pvc://CLAIM[/PATH]` or `s3://BUCKET[/PATH]`."""
@@ -51,6 +58,8 @@ class ModelSpec(Model):
         default_factory=list
     )
     """LoRA adapters, measured like weights."""
+    draft: DraftModel | None = None
+    """A separate model that proposes tokens, measured like weights. `engine.args` say how."""
     credentials_secret_name: ObjectName | None = None
     """A Secret whose entries become the env of each download: HF_TOKEN, HF_ENDPOINT, AWS_*."""
     cache_claim_name: ObjectName | None = None
@@ -74,8 +83,18 @@ class ModelSpec(Model):
         return self.name or Source.parse(self.uri).served_name
 
     @property
+    def extras(self) -> list[Adapter | DraftModel]:
+        """What is measured after the model itself, in order."""
+        return [*self.adapters, *filter(None, [self.draft])]
+
+    @property
     def sources(self) -> list[Source]:
-        return [Source.parse(uri) for uri in (self.uri, *(one.uri for one in self.adapters))]
+        return [Source.parse(uri) for uri in (self.uri, *(one.uri for one in self.extras))]
+
+    @property
+    def pins(self) -> list[str | None]:
+        """The weights hash, if it is pinned, of each of the sources."""
+        return [self.weights_sha256, *(one.sha256 for one in self.extras)]
 
     @property
     def is_downloaded(self) -> bool:

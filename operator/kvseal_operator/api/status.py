@@ -60,6 +60,13 @@ class MeasuredAdapter(Report):
     size_bytes: int | None = None
 
 
+class MeasuredDraft(Report):
+    uri: str
+    commit: str | None = None
+    weights_sha256: str
+    size_bytes: int | None = None
+
+
 class Measurement(Report):
     uri: str
     """The model's uri, as the spec gave it."""
@@ -72,6 +79,7 @@ class Measurement(Report):
     size_bytes: int | None = None
     """The size of its files, if each pod downloads them and a Job has measured them."""
     adapters: list[MeasuredAdapter] = Field(default_factory=list)
+    draft: MeasuredDraft | None = None
     image: str
     """The engine's image, as the spec gave it."""
     image_digest: str
@@ -81,6 +89,11 @@ class Measurement(Report):
     restart: str | None = None
     """The last request to restart."""
     measured_at: AwareDatetime
+
+    @property
+    def extras(self) -> list[MeasuredAdapter | MeasuredDraft]:
+        """What was measured after the model itself, in order."""
+        return [*self.adapters, *filter(None, [self.draft])]
 
 
 class Revision(Measurement):

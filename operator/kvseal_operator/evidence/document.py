@@ -32,6 +32,10 @@ class Adapter(Report):
     weights_sha256: str
 
 
+class Draft(Report):
+    weights_sha256: str
+
+
 class Provenance(Report):
     """A revision as a tenant may see it: what runs, and not where it is kept."""
 
@@ -41,6 +45,7 @@ class Provenance(Report):
     weights_sha256: str
     tokenizer_sha256: str
     adapters: list[Adapter]
+    draft: Draft | None = None
     engine: str
     image_digest: str
     region: str

@@ -75,6 +75,7 @@ def _provenance(section: Element, evidence: Evidence) -> None:
             "Weights SHA-256": revision.weights_sha256,
             "Tokenizer SHA-256": revision.tokenizer_sha256,
             **adapters,
+            "Draft model": revision.draft and revision.draft.weights_sha256,
             "Engine": revision.engine,
             "Engine image": whole and whole.image,
             "Image digest": revision.image_digest,

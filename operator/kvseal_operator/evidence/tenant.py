@@ -14,6 +14,7 @@ from kvseal_operator.api.status import Revision, Status
 from kvseal_operator.evidence.document import (
     Adapter,
     Counts,
+    Draft,
     Event,
     Evidence,
     Gap,
@@ -97,7 +98,8 @@ def _provenance(revision: Revision, status: Status, tenant: str) -> Provenance:
         if {tenant, EVERYONE} & set(adapter.tenants)
     ]
     listed = {name: getattr(revision, name) for name in Provenance.model_fields}
-    return Provenance(**listed | {"adapters": adapters})
+    draft = revision.draft and Draft(weights_sha256=revision.draft.weights_sha256)
+    return Provenance(**listed | {"adapters": adapters, "draft": draft})
 
 
 def _keys(keys: Keys, sid: SecureInferenceDeployment) -> Keys:

@@ -89,6 +89,7 @@ def _details(sid: SecureInferenceDeployment, hit_ratio: str | None) -> list[tupl
             ("Model", f"{revision.model}, from {revision.uri} {revision.commit or ''}"),
             ("Weights", revision.weights_sha256),
             ("Tokenizer", revision.tokenizer_sha256),
+            ("Draft model", revision.draft and revision.draft.weights_sha256),
             ("Engine", revision.engine),
             ("Image", revision.image_digest),
             ("Region", revision.region),

@@ -16,7 +16,7 @@ def ask_for_room(pod: Object, model: ModelSpec, measured: Measurement) -> None:
     A pod's figure is its containers' sum or its largest init container's, so a fetcher carries it.
     A kubelet evicts a pod whose emptyDirs pass its limit.
     """
-    sizes = [measured.size_bytes, *(adapter.size_bytes for adapter in measured.adapters)]
+    sizes = [measured.size_bytes, *(one.size_bytes for one in measured.extras)]
     downloads = sum(size or 0 for size in sizes)
     if model.cache_claim_name or not downloads:
         return

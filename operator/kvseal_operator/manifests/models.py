@@ -1,4 +1,4 @@
-"""How a model and its adapters get into a pod: from a claim, through a cache, or by download."""
+"""How a model, its adapters and its draft get into a pod: from a claim, a cache or a download."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,22 +7,23 @@ from kvseal.provenance.source import Source, cache_folder
 from kvseal_operator.api import names
 from kvseal_operator.api.model import ModelSpec
 from kvseal_operator.api.names import Object
-from kvseal_operator.api.status import MeasuredAdapter, Measurement
+from kvseal_operator.api.status import MeasuredAdapter, MeasuredDraft, Measurement
 from kvseal_operator.manifests import containers
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.containers import container, env, mount, volume
 
-MODEL = "model"
+MODEL, DRAFT = "model", "draft"
 COMPILED = "/kvseal/compiled"
 
 
-def adapter_part(index: int) -> str:
-    return f"adapter-{index}"
+def part_names(model: ModelSpec | Measurement) -> list[str]:
+    adapters = [f"adapter-{index}" for index in range(len(model.adapters))]
+    return [MODEL, *adapters, *([DRAFT] if model.draft else [])]
 
 
 @dataclass(frozen=True)
 class Part:
-    """The model, or one adapter."""
+    """The model, one adapter, or the draft model."""
 
     name: str
     source: Source
@@ -98,8 +99,7 @@ class Part:
 
 
 def measured_parts(spec: ModelSpec, measured: Measurement) -> list[Part]:
-    found: dict[str, Measurement | MeasuredAdapter] = {MODEL: measured}
-    found |= {adapter_part(index): one for index, one in enumerate(measured.adapters)}
+    found: list[Measurement | MeasuredAdapter | MeasuredDraft] = [measured, *measured.extras]
     return [
         Part(
             name,
@@ -107,7 +107,7 @@ def measured_parts(spec: ModelSpec, measured: Measurement) -> list[Part]:
             spec,
             (one.weights_sha256, measured.tokenizer_sha256 if name == MODEL else None),
         )
-        for name, one in found.items()
+        for name, one in zip(part_names(measured), found, strict=True)
     ]
 
 

@@ -115,6 +115,7 @@ def _stamps(sid: SecureInferenceDeployment, revision: Revision) -> list[Object]:
             "KVSEAL_ADAPTERS": json.dumps(
                 {one.name: one.weights_sha256 for one in revision.adapters}
             ),
+            **({"KVSEAL_DRAFT": revision.draft.weights_sha256} if revision.draft else {}),
             "KVSEAL_IMAGE_DIGEST": revision.image_digest,
             "KVSEAL_REVISION": revision.id,
             "KVSEAL_REGION": revision.region,
@@ -143,10 +144,11 @@ def _engine(
 ) -> Object:
     engine = sid.spec.engine
     launcher = ["python3", "-m", engine.kind.launcher, "--socket", SOCKET]
-    adapters = [
+    extras = [
         f"--adapter={one.name}={p.folder}"
-        for one, p in zip(revision.adapters, parts[1:], strict=True)
+        for one, p in zip(revision.adapters, parts[1:], strict=False)
     ]
+    extras += [f"--draft={parts[-1].folder}"] if revision.draft else []
     # The makers' images expect root. Torch looks a user's name up unless USER gives it.
     defaults = {"HOME": containers.HOME, "USER": "kvseal", "PYTHONPATH": RUNTIME}
     defaults |= containers.outbound_env(installation)
@@ -158,7 +160,7 @@ def _engine(
     return container(
         "engine",
         by_digest(revision.image, revision.image_digest),
-        [*launcher, "--model-dir", parts[0].folder, *adapters, "--", *engine.args],
+        [*launcher, "--model-dir", parts[0].folder, *extras, "--", *engine.args],
         env=[
             *env({name: value for name, value in defaults.items() if name not in chosen}),
             *chosen.values(),

@@ -1,4 +1,4 @@
-"""Finding out what a spec's model, adapters and image really are."""
+"""Finding out what a spec's model, adapters, draft and image really are."""
 
 import re
 from datetime import timedelta
@@ -10,9 +10,16 @@ from kvseal.provenance.source import Source
 from kvseal_operator.api import names
 from kvseal_operator.api.schema import Sha256, span
 from kvseal_operator.api.spec import Spec
-from kvseal_operator.api.status import NO_REGION, MeasuredAdapter, Measurement, Report, Revision
+from kvseal_operator.api.status import (
+    NO_REGION,
+    MeasuredAdapter,
+    MeasuredDraft,
+    Measurement,
+    Report,
+    Revision,
+)
 from kvseal_operator.manifests.jobs import measure_job
-from kvseal_operator.manifests.models import MODEL, Part, adapter_part
+from kvseal_operator.manifests.models import Part, part_names
 from kvseal_operator.manifests.pod import by_digest
 from kvseal_operator.plan.digest import DIGEST, digest_of
 from kvseal_operator.plan.jobs import Failed, Reported, Running, earlier_failure, run_job
@@ -44,14 +51,13 @@ def measure(plan: Plan) -> Measurement | None:
     commits: dict[str, str | None] = {}
     image = spec.engine.image
     if known and not _broken_pin(spec, known):
-        commits = {known.uri: known.commit} | {one.uri: one.commit for one in known.adapters}
+        commits = {known.uri: known.commit} | {one.uri: one.commit for one in known.extras}
     if known and known.image == image:
         image = by_digest(image, known.image_digest)
-    uris = {MODEL: spec.model.uri} | {
-        adapter_part(i): a.uri for i, a in enumerate(spec.model.adapters)
-    }
+    uris = [spec.model.uri, *(one.uri for one in spec.model.extras)]
     parts = [
-        Part(name, Source.parse(uri).at(commits.get(uri)), spec.model) for name, uri in uris.items()
+        Part(name, Source.parse(uri).at(commits.get(uri)), spec.model)
+        for name, uri in zip(part_names(spec.model), uris, strict=True)
     ]
 
     # A Job finds out what the spec leaves open, which may be no more than its node's region.
@@ -96,6 +102,7 @@ def still_holds(plan: Plan, known: Revision) -> bool:
         asked == (known.uri, known.image, known.restart)
         and [(a.name, a.uri) for a in spec.model.adapters]
         == [(a.name, a.uri) for a in known.adapters]
+        and (spec.model.draft and spec.model.draft.uri) == (known.draft and known.draft.uri)
         and not _broken_pin(spec, known)
         and region_known
     )
@@ -106,8 +113,7 @@ def _from_pins(spec: Spec, parts: list[Part]) -> dict[str, Hashes]:
 
     A hub's branch or tag is still measured: only so is a commit known to hold the pinned files.
     """
-    model = spec.model
-    pins = [model.weights_sha256, *(adapter.sha256 for adapter in model.adapters)]
+    model, pins = spec.model, spec.model.pins
     if not (DIGEST.search(spec.engine.image) and model.tokenizer_sha256 and all(pins)):
         return {}
     return {
@@ -147,8 +153,14 @@ def _accept(
 
 
 def measurement(plan: Plan, hashes: list[Hashes], digest: str, region: str | None) -> Measurement:
-    """`hashes` are the model's, then each adapter's."""
-    spec = plan.sid.spec
+    """`hashes` are the model's, then each adapter's, then the draft's."""
+    spec, last = plan.sid.spec, hashes[-1]
+    draft = spec.model.draft and MeasuredDraft(
+        uri=spec.model.draft.uri,
+        commit=last.commit,
+        weights_sha256=last.weights,
+        size_bytes=last.size,
+    )
     return Measurement(
         uri=spec.model.uri,
         commit=hashes[0].commit,
@@ -163,8 +175,9 @@ def measurement(plan: Plan, hashes: list[Hashes], digest: str, region: str | Non
                 weights_sha256=its.weights,
                 size_bytes=its.size,
             )
-            for one, its in zip(spec.model.adapters, hashes[1:], strict=True)
+            for one, its in zip(spec.model.adapters, hashes[1:], strict=False)
         ],
+        draft=draft,
         image=spec.engine.image,
         image_digest=digest,
         node_region=region,
@@ -183,6 +196,8 @@ def _broken_pin(spec: Spec, measured: Measurement) -> str | None:
             for i, a in enumerate(spec.model.adapters)
         ),
     ]
+    if (draft := spec.model.draft) and measured.draft and measured.draft.uri == draft.uri:
+        pins.append(("draft.sha256", draft.sha256, measured.draft.weights_sha256))
     for field, pin, found in pins:
         if pin and found and pin != found:
             return f"spec.model.{field} is {pin}, but the files measure {found}"

@@ -66,9 +66,8 @@ def _plan(sid: SecureInferenceDeployment, status: Status, installation: Installa
     if known and status.revision and still_holds(plan, known):
         adopt(plan, status.revision)
     else:
-        pins = [model.weights_sha256, *(adapter.sha256 for adapter in model.adapters)]
         tokenizer = model.tokenizer_sha256 or UNMEASURED
-        hashes = [Hashes(weights=pin or UNMEASURED, tokenizer=tokenizer) for pin in pins]
+        hashes = [Hashes(weights=pin or UNMEASURED, tokenizer=tokenizer) for pin in model.pins]
         adopt(
             plan, measurement(plan, hashes, digest[1] if digest else f"sha256:{UNMEASURED}", None)
         )

@@ -1,5 +1,6 @@
 """The Deployments that a revision needs, and how far they have come."""
 
+from kvseal.engines.launch.draft import NAME as DRAFT
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.status import Revision
@@ -126,11 +127,11 @@ def _describe_pods(plan: Plan) -> None:
 def _report_changed_files(plan: Plan, revision: Revision) -> None:
     """It lasts as long as a pod says so. What mends it depends on where the files are."""
     parts = measured_parts(plan.sid.spec.model, revision)
-    by_adapter = {one.name: part for one, part in zip(revision.adapters, parts[1:], strict=True)}
+    extras = dict(zip([*(one.name for one in revision.adapters), DRAFT], parts[1:], strict=False))
     for pod in map(name_of, staying_pods(plan.observed, revision.id)):
         report = plan.observed.reports.get(pod)
         if files := report and report.engine and report.engine.changed_files[:10]:
-            its = (part for name, part in by_adapter.items() if files[0].startswith(f"{name}/"))
+            its = (part for name, part in extras.items() if files[0].startswith(f"{name}/"))
             advice = _how_to_mend(next(its, parts[0]), plan.sid.metadata.name)
             plan.stall("FilesChanged", f"{', '.join(files)} changed under pod {pod}; {advice}")
 

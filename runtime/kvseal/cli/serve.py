@@ -36,6 +36,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "engine_args", metavar="ENGINE_ARGS", nargs="+", default=[], help="flags for the engine"
     ).required = False
     add("--name", type=gate.text, help="what clients call the model (default: MODEL)")
+    add("--draft", metavar="MODEL", type=gate.text, help="a separate draft model, for speculation")
     add("--engine-python", metavar="PATH", help="the engine's Python (default: ours, or by PATH)")
     add(
         "--store", metavar="URL", help="a Redis for sealed KV (default: $KVSEAL_STORE_URL, or none)"
@@ -66,6 +67,7 @@ def run(args: argparse.Namespace) -> None:
             args.api_keys = args.api_keys or state.api_keys
             make_first_keys(args.api_keys)
         folder, name = _model(args.model, state)
+        args.draft = args.draft and _model(args.draft, state)[0]
         stamps = _stamps(args, state, folder, args.name or name, version)
     except OSError as error:
         raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
@@ -91,6 +93,7 @@ def _stamps(
     args: argparse.Namespace, state: State, folder: Path, name: str, version: str
 ) -> dict[str, str]:
     measured = fingerprint(folder, progress=sys.stderr.isatty())
+    draft = fingerprint(args.draft, progress=sys.stderr.isatty()).weights if args.draft else ""
     prefix = f"{args.engine.upper()}_"
     tuning = {name: value for name, value in os.environ.items() if name.startswith(prefix)}
     # Under another identity, the same tenant's name may be a stranger's.
@@ -102,11 +105,13 @@ def _stamps(
         tuning,
         args.region,
         gate.identity_of(args),
+        *filter(None, [draft]),
     ]
     return {
         "KVSEAL_MODEL": name,
         "KVSEAL_WEIGHTS_SHA256": measured.weights,
         "KVSEAL_TOKENIZER_SHA256": measured.tokenizer,
+        "KVSEAL_DRAFT": draft,
         "KVSEAL_REVISION": state.revision(name, inputs),
         "KVSEAL_REGION": args.region,
         "KVSEAL_KEYRING": str(state.keyring),
@@ -124,6 +129,7 @@ async def _serve(
     pod, settings = Pod.from_env(env), gate.settings_of(args, socket, admin_host="127.0.0.1")
     authenticator = gate.authenticator_of(args, pod)
     command = [args.engine_python, "-P", "-m", BY_PACKAGE[args.engine].launcher]
+    command += [f"--draft={args.draft}"] if args.draft else []
     command += [f"--model-dir={folder}", f"--socket={socket}", "--", *args.engine_args]
 
     def announce() -> None:

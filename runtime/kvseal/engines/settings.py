@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MEASURED = "the engine serves the measured model and nothing else"
 SERVED_NAME = "the served name is part of every boundary, so kvseal sets it"
 ADAPTERS = "an adapter must be measured, so name it under model.adapters"
+UNMEASURED_DRAFT = "a draft model must be measured, so name it under model.draft"
 SOCKET = "the engine is reached only by the gate, over plain HTTP on a Unix socket"
 ONE_SERVER = "salts are checked in one Python API server"
 ONE_POD = "the model is verified in this pod alone"

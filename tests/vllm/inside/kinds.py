@@ -94,7 +94,7 @@ def test_expiry_zeroes_every_pool(model):
     core = Core(model)
     run(core, "a", SECRET, max_tokens=3)
     assert core.holds_data()
-    with mock.patch.object(core.scheduler.supervisor.ledger, "_clock", lambda: float("inf")):
+    with mock.patch.object(core.scheduler.supervisor.ledger, "_clock", return_value=float("inf")):
         core.settle()
     assert not core.holds_data()
 

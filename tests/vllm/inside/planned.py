@@ -140,7 +140,7 @@ class Runner(rig.Runner):
         return is_right, firsts
 
     def _recur(self, layer, pages, table, values, computed, kept):
-        """Carries the state on to the last token's block, and returns the one that it began with."""
+        """Carries the state on to the last token's block. Returns the one that it began with."""
         size, states = self.model_block, pages[:, 0, 0]
         read = states[table[(computed - 1) // size], None].copy()[: bool(computed)]
         last, running = (kept - 1) // size, (len(values) - 1) // size
@@ -180,10 +180,8 @@ class Worker(rig.Worker):
         if output.total_num_scheduled_tokens:
             runner.prepare_attn()
         for name, count in output.num_scheduled_tokens.items():
-            drafts, start = (
-                len(output.scheduled_spec_decode_tokens.get(name, ())),
-                self._computed[name],
-            )
+            start = self._computed[name]
+            drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
             self._computed[name] = end = start + count - drafts
             tokens = (self._prompts[name] + [RIGHT] * end)[: end + 1]
             is_right, firsts = runner.attend(name, tokens, start, drafts)
@@ -242,7 +240,9 @@ class Core(rig.Core):
             )
             settings.compilation_config.static_forward_context = context
             one.connector = connector.SealedConnector(settings, KVConnectorRole.WORKER, cache)
-            with mock.patch.object(formats, "get_tensor_model_parallel_rank", lambda: place[1]):  # noqa: B023
+            with mock.patch.object(
+                formats, "get_tensor_model_parallel_rank", return_value=place[1]
+            ):
                 one.connector.register_kv_caches(runner.tensors)
             handshakes[place] = one.connector.get_handshake_metadata()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)

@@ -16,6 +16,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from kvseal import Keyring
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
+from kvseal.engines.launch import draft
 from kvseal.engines.vllm import admission, launcher, resolved, server, settings
 from tests.vllm import mounts
 from tests.vllm.inside.core import (
@@ -40,7 +41,6 @@ REFUSED = [
     ("model_config__tokenizer", "/elsewhere", "--tokenizer"),
     ("load_config__load_format", "dummy", "--load-format dummy"),
     ("lora_config", {}, "--enable-lora"),
-    ("speculative_config", {"method": "eagle", "draft_model_config": {"model": "a"}}, "draft"),
     ("speculative_config", {"method": "suffix", "draft_model_config": None}, "suffix"),
     ("parallel_config__nnodes", 2, "--nnodes"),
     ("parallel_config__data_parallel_size", 2, "remote data-parallel"),
@@ -93,6 +93,24 @@ def test_a_store_that_the_model_cannot_use_is_left_unused(changes, why):
 @pytest.mark.parametrize(("path", "value", "name"), REFUSED)
 def test_a_resolved_setting_is_refused_by_name(path, value, name):
     assert name in judged(config(store=True, **{path: value}))
+
+
+def drafted_by(folder, tokenizer=ENV["MODEL"], loading=None):
+    own = {"model": folder, "tokenizer": tokenizer}
+    speculation = {"method": "eagle", "draft_model_config": own, "draft_load_config": loading}
+    return judged(config(speculative_config=speculation))
+
+
+def test_a_draft_model_passes_only_if_it_was_measured(monkeypatch):
+    model = ENV["MODEL"]
+    assert drafted_by(model) is drafted_by(f"{model}/eagle3") is None
+    for folder in ("/draft", "a/b", f"{model}/.hidden", f"{model}/../other", f"{model}2"):
+        assert "model.draft" in drafted_by(folder)
+    monkeypatch.setenv(draft.FOLDER, "/draft")
+    assert drafted_by("/draft") is None
+    assert "model.draft" in drafted_by("/draft/2")
+    assert "own tokenizer" in drafted_by("/draft", tokenizer="/draft")
+    assert "dummy" in drafted_by("/draft", loading={"load_format": "dummy"})
 
 
 def test_a_model_with_state_that_is_not_covered_is_refused_by_name():

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 
 from kvseal.engines import settings
-from kvseal.engines.arguments import Option, is_flag
+from kvseal.engines.arguments import Option, is_flag, value_of
 from kvseal_operator.api import review
 from kvseal_operator.api.model import EVERYONE, SERVED_NAME
 from kvseal_operator.api.names import Object
@@ -19,7 +19,8 @@ from kvseal_operator.manifests.pod import HTTP_PORT
 # Without one of these it would be another service, so they stay, and the resource is invalid.
 ESSENTIAL = ("--config", "--nnodes", "--headless", "--is-embedding", "--diffusion-config")
 # What a flag that is left out takes with it.
-DEPENDENTS = {"--speculative-algorithm": "--speculative-", "--spec-model": "--spec-"}
+DEPENDENTS = {"--speculative-algorithm": "--speculative-"}
+SPECULATION = "--speculative-config"
 CACHE_ENV = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 OWN_ENV = re.compile("KVSEAL_.*|PYTHONPATH|HOME|HF_HUB_OFFLINE")
 DEVICE_ENV = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -86,6 +87,32 @@ def move_model(draft: Draft, stock: Stock, left: Settings) -> None:
         ]
         draft.move(lora.flag, "model.adapters", adapters)
         draft.ask("narrow each adapter's tenants; as on the stock engine, all may now use it")
+    _move_draft_model(draft, stock, left)
+
+
+def _move_draft_model(draft: Draft, stock: Stock, left: Settings) -> None:
+    """A model that a flag names, or a key of vLLM's --speculative-config."""
+    setting = f"{SPECULATION}.model"
+    if flag := left.take("--spec-model", "--speculative-draft-model-path"):
+        setting, model = flag.flag, flag.value
+    elif "/" in (model := value_of(left.options, setting) or ""):
+        left.options = [less for one in left.options if (less := _without_model(one))]
+    else:
+        return
+    uri, revision = _uri(draft, stock, model), left.take("--speculative-draft-model-revision")
+    draft.move(setting, "model.draft.uri", f"{uri}@{revision.value}" if revision else uri)
+    methods = ("--spec-method", f"{SPECULATION}.method", "--speculative-algorithm")
+    if not any(value_of(left.options, one) for one in methods):
+        draft.ask("name the method of speculation: the engine cannot tell it by the draft's name")
+
+
+def _without_model(option: Option) -> Option | None:
+    if option.flag != SPECULATION or option.key not in ("", "model"):
+        return option
+    if option.key or not isinstance(fields := _from_json(option.value), dict):
+        return None
+    text = json.dumps({key: fields[key] for key in fields if key != "model"}, separators=(",", ":"))
+    return Option(SPECULATION, "", (text,), (SPECULATION, text))
 
 
 def move_credentials(draft: Draft, left: Settings) -> None:

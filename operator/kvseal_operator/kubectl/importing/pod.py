@@ -100,7 +100,7 @@ def _why_unmounted(draft: Draft, mount: Mount, volume: Volume, *, is_read: bool)
 
 def _holds_model(draft: Draft, volume: Volume) -> bool:
     claim, model = (volume.persistent_volume_claim or {}).get("claimName"), draft.spec["model"]
-    parts = (model, *model.get("adapters", ()))
+    parts = (model, *model.get("adapters", ()), *filter(None, [model.get("draft")]))
     return any(f"{part['uri']}/".startswith(f"pvc://{claim}/") for part in parts)
 
 

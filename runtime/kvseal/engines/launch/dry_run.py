@@ -18,7 +18,7 @@ from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.keyring import Keyring
 from kvseal.core.pod import Pod
 from kvseal.core.policy import Policy
-from kvseal.engines.launch import adapters, launcher, logs
+from kvseal.engines.launch import adapters, draft, launcher, logs
 from kvseal.engines.launch.launcher import Launch
 from kvseal.engines.patches import PatchTable
 from kvseal.engines.settings import EngineType
@@ -95,7 +95,8 @@ def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace)
     if pod.store_url:
         launcher.check_store(pod.store_url, pod)
     folders = adapters.parse(args.adapter, pod.provenance.model)
-    return Launch(pod, args.model_dir.absolute(), args.socket, args.engine_args, folders)
+    model, drafts = args.model_dir.absolute(), draft.adopt(args.draft)
+    return Launch(pod, model, args.socket, args.engine_args, folders, draft=drafts)
 
 
 def _refuse_flags(_: argparse.ArgumentParser, message: str) -> NoReturn:

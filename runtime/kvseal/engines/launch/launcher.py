@@ -10,12 +10,12 @@ import socket
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, caches, compiled, fatal, logs
+from kvseal.engines.launch import adapters, caches, compiled, draft, fatal, logs
 from kvseal.engines.launch.verification import Verification
 from kvseal.engines.settings import EngineType
 
@@ -39,6 +39,7 @@ class Launch:
     socket_path: Path
     engine_args: Sequence[str]
     adapters: Mapping[str, Path]
+    draft: Path | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def argument_parser(kind: EngineType) -> argparse.ArgumentParser:
     parser.add_argument("--model-dir", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--socket", type=Path, required=True, metavar="PATH")
     parser.add_argument("--adapter", action="append", default=[], metavar="NAME=FOLDER")
+    parser.add_argument("--draft", type=Path, metavar="FOLDER")
     parser.add_argument("engine_args", nargs="*", metavar="-- ENGINE_ARGS")
     return parser
 
@@ -102,13 +104,14 @@ def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace)
     if pod.store_url:
         check_store(pod.store_url, pod)
     folders = adapters.parse(args.adapter, pod.provenance.model)
+    drafts = draft.adopt(args.draft)
     # A wrong model stops the start at once: loading it to its end could take minutes.
-    verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items())
+    verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items(), drafts)
     copies = adapters.copy_verified(folders, _scratch("adapters")) if folders else {}
     compiled.restore(pod)
     caches.cache_bytecode(kind.package)
     caches.mirror_cubins(lambda: _scratch("cubins"))
-    return Start(pod, model_dir, args.socket, args.engine_args, copies, verification)
+    return Start(pod, model_dir, args.socket, args.engine_args, copies, verification, draft=drafts)
 
 
 def _scratch(purpose: str) -> Path:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvseal.core.boundary import Provenance
 from kvseal.core.errors import KvsealError
+from kvseal.engines.launch import draft
 from kvseal.provenance import files
 from kvseal.provenance.fingerprint import Fingerprint, listing
 
@@ -29,26 +30,26 @@ class Snapshot:
     """A folder's files as they are now. Their contents are known once `measure` has returned."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._versions = _file_versions(folder)
         self._digests: Mapping[str, str] = {}
         # The last version of each file to be read, and whether it held what was measured.
         self._judged = {name: (version, True) for name, version in self._versions.items()}
 
     def measure(self) -> Fingerprint:
-        measured = listing(self._folder)
+        measured = listing(self.folder)
         self._digests = measured.files
         return measured.fingerprint()
 
     def touched(self) -> list[str]:
         """The files that may since have been written, if only for a moment."""
-        versions = _file_versions(self._folder)
+        versions = _file_versions(self.folder)
         return sorted({name for name, _ in self._versions.items() ^ versions.items()})
 
     def changed(self) -> list[str]:
         """The files that have since been added or removed, or now hold something else."""
         try:
-            versions = _file_versions(self._folder)
+            versions = _file_versions(self.folder)
         except (KvsealError, OSError):
             return [f"{name} {UNREADABLE}" for name in sorted(self._versions)]
         found = list(self._versions.keys() ^ versions.keys())
@@ -64,7 +65,7 @@ class Snapshot:
         if version.size != self._versions[name].size:
             return False
         if version != self._judged[name][0]:
-            with (self._folder / name).open("rb") as file:
+            with (self.folder / name).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             self._judged[name] = (version, digest == self._digests.get(name))
         return self._judged[name][1]
@@ -79,34 +80,42 @@ class Verification:
         stamps: Provenance,
         on_failure: Callable[[Exception], None],
         adapters: Iterable[tuple[str, Path]] = (),
+        draft_folder: Path | None = None,
     ) -> None:
         self._folder = folder
         self._stamps = stamps
         self._on_failure = on_failure
         self._model = Snapshot(folder)
         self._adapters = {name: Snapshot(path) for name, path in adapters}
+        self._draft = Snapshot(draft_folder) if draft_folder else None
         self._hashed: Future[None] = Future()
         threading.Thread(target=self._hash, name="kvseal-verify", daemon=True).start()
 
     def finish(self) -> None:
         self._hashed.result()
         # The engine may have read a change that was undone since, so contents prove nothing here.
-        if touched := self._model.touched():
-            raise KvsealError(
-                f"{self._folder / touched[0]} changed while the engine was loading it, if only "
-                "its mode or times; the next start checks it again"
-            )
+        for loaded in filter(None, (self._model, self._draft)):
+            if touched := loaded.touched():
+                raise KvsealError(
+                    f"{loaded.folder / touched[0]} changed while the engine was loading it, if "
+                    "only its mode or times; the next start checks it again"
+                )
 
     def changed_files(self) -> list[str]:
         """What would stop the next start. It blocks while it reads each file that was touched."""
-        adapters = self._adapters.items()
-        theirs = [f"{name}/{file}" for name, snapshot in adapters for file in snapshot.changed()]
+        others = self._adapters | ({draft.NAME: self._draft} if self._draft else {})
+        theirs = [
+            f"{name}/{file}" for name, snapshot in others.items() for file in snapshot.changed()
+        ]
         return (self._model.changed() + theirs)[:MOST_NAMES]
 
     def _hash(self) -> None:
         try:
             for adapter in self._adapters.values():
                 adapter.measure()
+            if self._draft and (found := self._draft.measure().weights) != draft.stamped():
+                wanted = draft.stamped() or "not set"
+                raise mismatch(self._draft.folder, "the draft model", "weights", found, wanted)
             self._compare(self._model.measure())
         except Exception as error:
             self._on_failure(error)

@@ -7,6 +7,7 @@ from kvseal.engines.launch import dry_run
 from kvseal.engines.launch.dry_run import Unjudged, refusing
 from kvseal.engines.launch.launcher import Launch
 from kvseal.engines.vllm import launcher, patches, resolved
+from kvseal.engines.vllm.environment import ENV
 from kvseal.engines.vllm.settings import VLLM
 
 # vLLM imports a model's code to learn about it, and some of that needs a GPU's libraries.
@@ -86,4 +87,4 @@ def _judge_model(engine_args: Any) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(dry_run.main(VLLM, launcher.ENV, judge))
+    sys.exit(dry_run.main(VLLM, ENV, judge))

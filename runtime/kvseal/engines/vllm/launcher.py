@@ -23,6 +23,7 @@ def command_line(launch: Launch) -> list[str]:
     # Before the user's flags, which may raise the rank.
     lora = _lora_args(launch.adapters) if launch.adapters else []
     own = _own_args(launch.pod, launch.socket_path)
+    own += [f"--spec-model={launch.draft}"] if launch.draft else []
     return [str(launch.model_dir), *lora, *launch.engine_args, *own]
 
 

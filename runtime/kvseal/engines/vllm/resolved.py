@@ -3,13 +3,15 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters
-from kvseal.engines.settings import unsupported_by_store
+from kvseal.engines.launch import adapters, draft
+from kvseal.engines.settings import OTHER_WEIGHTS, UNMEASURED_DRAFT, unsupported_by_store
 from kvseal.engines.vllm.settings import LOAD_FORMATS, REPLAY_SSM
+from kvseal.provenance import files
 
 # vLLM tells an independent data-parallel rank that it is the only one, so the server notes it here.
 DATA_PARALLEL_RANKS = "KVSEAL_DATA_PARALLEL_RANKS"
@@ -81,13 +83,27 @@ def _provenance(config: Any) -> Iterator[str]:
         yield f"--load-format {load_format} is refused: it does not load the measured weights"
     if config.lora_config is not None and not adapters.stamped():
         yield "--enable-lora is refused: this revision has no measured adapter"
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    if draft and draft.model != model.model:
-        yield "--speculative-config is refused with a draft model, which is not measured"
+    if config.speculative_config and config.speculative_config.draft_model_config:
+        yield from _draft_provenance(config.speculative_config, model)
     if parallel.nnodes > 1 or parallel.data_parallel_size_local < parallel.data_parallel_size:
         yield "--nnodes and remote data-parallel ranks are refused: only this pod is verified"
     if "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend):
         yield "the ray back end is refused: its workers may run outside this pod"
+
+
+def _draft_provenance(speculation: Any, model: Any) -> Iterator[str]:
+    config, loading = speculation.draft_model_config, speculation.draft_load_config
+    # A draft head may be among the model's own weights, or in a folder beside them.
+    path = Path(config.model)
+    is_inside = path.is_relative_to(model.model) and files.matters(
+        str(path.relative_to(model.model) / "config.json")
+    )
+    if path != draft.folder() and not is_inside:
+        yield f"--speculative-config is refused with this draft model: {UNMEASURED_DRAFT}"
+    if config.tokenizer != model.tokenizer:
+        yield "--speculative-config is refused with a draft's own tokenizer, which is not measured"
+    if loading and loading.load_format not in LOAD_FORMATS:
+        yield f"the draft's load format {loading.load_format} is refused: {OTHER_WEIGHTS}"
 
 
 def _isolation(config: Any) -> Iterator[str]:

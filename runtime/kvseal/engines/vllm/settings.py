@@ -21,7 +21,8 @@ _SUFFIX = "all tenants would share its tree of outputs"
 REFUSED_FLAGS = by_reason({
     settings.CONFIG_FILE: "--config",
     settings.SERVED_NAME: "--served-model-name",
-    settings.MEASURED: "--model --tokenizer --hf-config-path --spec-model --weight-transfer-config",
+    settings.MEASURED: "--model --tokenizer --hf-config-path --weight-transfer-config",
+    settings.UNMEASURED_DRAFT: "--spec-model",
     settings.ADAPTERS: "--enable-lora --lora-modules --default-mm-loras",
     settings.SOCKET: """
         --host --port --uds --grpc --grpc-port --api-key --ssl-certfile --ssl-keyfile
@@ -72,7 +73,7 @@ REFUSED_VALUES = (
         "--speculative-config.model",
         # It may also name a method, or the measured model's own folder.
         lambda model: "/" in model and not model.startswith("/kvseal/"),
-        "a separate draft model is not measured",
+        settings.UNMEASURED_DRAFT,
     ),
     RefusedValue("--speculative-config.method", one_of("suffix"), _SUFFIX),
     RefusedValue("--spec-method", one_of("suffix"), _SUFFIX),
