@@ -53,9 +53,9 @@ def test_a_row_that_does_not_match_is_refused_with_its_name_and_reason(pool, tar
 
 
 def test_nothing_is_replaced_or_overridden_without_a_row(pool):
-    with pytest.raises(ConfigError, match="no row for its change to Engine's free"):
+    with pytest.raises(ConfigError, match=r"no row for its change to Engine's Pool\.free"):
         table("size").wrap(pool(), "free", print)
-    with pytest.raises(ConfigError, match="no row for its change to Engine's free"):
+    with pytest.raises(ConfigError, match=r"no row for its change to Engine's Ours\.free"):
         table("size").subclass(type("Ours", (pool,), {"free": print, "our_own": print}))
 
 
@@ -64,3 +64,14 @@ def test_a_wrapper_is_given_the_function_whether_on_a_class_or_on_one_object(poo
     patches.wrap(one, "free", lambda free, blocks: free([*blocks, "object"]))
     patches.wrap(pool, "free", lambda free, own, blocks: free(own, [*blocks, "class"]))
     assert (one.free([]), pool().free([])) == (["object"], ["class"])
+
+
+def test_a_row_speaks_for_its_owner_alone_and_an_object_of_another_class_must_fit_it(pool):
+    patches = table("free(self, blocks, order)")
+    alike = type("Alike", (), {"free": pool.free})
+    unlike = type("Unlike", (), {"free": lambda self, other: None})
+    for owner in (type("Derived", (pool,), {}), alike()):
+        patches.wrap(owner, "free", print)
+    for owner in (alike, unlike(), sys.modules["an_engine"]):
+        with pytest.raises(ConfigError, match="has no row"):
+            patches.replace(owner, "free", print)

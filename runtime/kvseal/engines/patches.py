@@ -19,6 +19,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from kvseal.core.errors import ConfigError
@@ -47,12 +48,22 @@ class Patch:
         _, is_function, listed = self.target.removesuffix(")").partition("(")
         return listed.replace(",", " ").split() if is_function else None
 
+    def covers(self, target: object) -> bool:
+        """Whether a module, a class or an object is this row's owner, or of its class."""
+        if target is (owner := self._resolved()):
+            return True
+        kind = target if isinstance(target, type) else type(target)
+        return isinstance(owner, type) and issubclass(kind, owner)
+
     def fault(self) -> str | None:
         """How the engine differs from this row, if it does."""
         try:
-            owner = pkgutil.resolve_name(self.owner if ":" in self.owner else f"{self.owner}:")
+            owner = self._resolved()
         except (ImportError, AttributeError) as error:
             return f"is missing ({error})"
+        return self.fault_in(owner)
+
+    def fault_in(self, owner: object) -> str | None:
         if self.target[0] == "+":
             return None
         if not _has(owner, self.name):
@@ -67,6 +78,9 @@ class Patch:
         if wanted[-1:] == ["..."]:
             wanted[-1:] = names[len(wanted) - 1 :]
         return None if names == wanted else f"now takes ({', '.join(names)})"
+
+    def _resolved(self) -> object:
+        return pkgutil.resolve_name(self.owner if ":" in self.owner else f"{self.owner}:")
 
 
 class PatchTable:
@@ -91,12 +105,12 @@ class PatchTable:
 
     def replace(self, owner: object, name: str, ours: object) -> None:
         """Set a name of a module, a class or an object."""
-        self._require_row(name)
+        self._require_row(owner, name)
         setattr(owner, name, ours)
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> Any:
         """Have `around` called in a function's place, with that function first. Returns it too."""
-        self._require_row(name)
+        self._require_row(owner, name)
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -121,13 +135,20 @@ class PatchTable:
         self.verify()
         for name in vars(ours):
             if not name.startswith(("__", "_abc_")) and hasattr(ours.__base__, name):
-                self._require_row(name)
+                self._require_row(ours, name)
         return ours
 
-    def _require_row(self, name: str) -> None:
+    def _require_row(self, owner: object, name: str) -> None:
+        """Another owner's row of that name proves nothing about this one's."""
         self.verify()
-        if not any(fnmatch.fnmatchcase(name, row.name) for row in self.rows):
-            raise ConfigError(f"kvseal has no row for its change to {self._product}'s {name}")
+        rows = [row for row in self.rows if fnmatch.fnmatchcase(name, row.name)]
+        if any(row.covers(owner) for row in rows):
+            return
+        # An engine may put an object of another class in a part's place, as it does on a CPU.
+        is_object, kind = not isinstance(owner, type | ModuleType), type(owner)
+        if not is_object or all(hasattr(kind, name) and row.fault_in(kind) for row in rows):
+            whose = f"{self._product}'s {getattr(kind if is_object else owner, '__name__', '')}"
+            raise ConfigError(f"kvseal has no row for its change to {whose}.{name}")
 
 
 def nothing(*_: object, **__: object) -> None:
