@@ -52,7 +52,7 @@ class Supervisor:
         self.violated = False
         self.followers: list[Callable[[PolicySnapshot], None]] = []
         """Other caches, which are given the policy whenever the ledger is, and at each tick."""
-        self.staged: Callable[[], int] = int
+        self.staged: Callable[[], int] = lambda: 0
         """How many blocks on their way to or from the store a purge must still wait for."""
         self._hooks = hooks
         self._hit_tokens = hit_tokens

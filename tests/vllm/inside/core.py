@@ -182,8 +182,8 @@ class Worker:
         self.rank, self.model_runner, self.connector = rank, runner, None
         self.read, self.meddle, self._prompts = defaultdict(set), None, prompts
 
-    def execute_model(self, output):
-        runner, sampled = self.model_runner, {}
+    def execute_model(self, scheduler_output):
+        output, runner, sampled = scheduler_output, self.model_runner, {}
         starts = runner.update(output)
         if self.meddle:
             self.meddle(runner)

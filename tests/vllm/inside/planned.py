@@ -170,8 +170,8 @@ class Worker(rig.Worker):
         super().__init__(*args)
         self._computed = {}
 
-    def execute_model(self, output):
-        runner, sampled = self.model_runner, {}
+    def execute_model(self, scheduler_output):
+        output, runner, sampled = scheduler_output, self.model_runner, {}
         placed = runner.rows.keys() - output.preempted_req_ids
         # An asynchronous scheduler counts drafts that it does not yet know to be rejected.
         self._computed |= {n: at for n, at in runner.update(output).items() if n not in placed}

@@ -5,6 +5,7 @@ from kvseal.engines.vllm.environment import ENV
 
 NO_TRANSFER = "drops it: a client can set it, and vLLM reads it unguarded"
 MEDIA = "empties the encoder's cache, which no purge would reach"
+READ = "reads it while it serves, perhaps only in a rare step"
 GATHERED = "zeroes the KV that kernels gather there"
 NO_WORK = "does nothing here: whole blocks move between steps, so CUDA graphs stay whole"
 
@@ -85,8 +86,24 @@ SCHEDULER = PatchTable(
             "_preempt_request(self, request, timestamp, ...)": FAIR,
             **dict.fromkeys(("waiting", "kv_holding_waiting", "reset_preempted_req_ids"), FAIR),
             **dict.fromkeys(("max_num_active_reqs", "max_num_scheduled_tokens"), FAIR),
+            **dict.fromkeys(("current_step", "running", "requests", "lora_config"), FAIR),
+            **dict.fromkeys(("vllm_config", "block_size", "kv_cache_manager"), READ),
+            "mamba_partial_cache_hit": "refuses a hit that ends inside a recurrent layer's block",
         },
-        "vllm.v1.core.sched.output:SchedulerOutput": {"+kvseal_plan": "sends the plan in it"},
+        "vllm.v1.core.sched.output:SchedulerOutput": {
+            "+kvseal_plan": "sends the plan in it",
+            "kv_cache_block_copies": "checks each copy, and takes out those that are foreign",
+            **dict.fromkeys(("scheduled_new_reqs", "scheduled_cached_reqs"), READ),
+            **dict.fromkeys(("num_scheduled_tokens", "total_num_scheduled_tokens"), READ),
+            **dict.fromkeys(("preempted_req_ids", "kv_connector_metadata"), READ),
+        },
+        "vllm.v1.core.sched.request_queue:RequestQueue": {
+            "remove_requests(self, requests)": FAIR,
+            "prepend_requests(self, requests)": FAIR,
+        },
+        "vllm.v1.core.single_type_kv_cache_manager:MambaManager": {
+            "num_speculative_blocks": "learns by it which column of a table has the running state",
+        },
         "vllm.v1.core.kv_cache_manager:KVCacheManager": {
             "prefix_cache_lookup_enabled(self, request)": "bars hits that the policy forbids",
         },
@@ -94,6 +111,7 @@ SCHEDULER = PatchTable(
             "get_new_blocks(self, num_blocks)": "tells the ledger what is allocated",
             "touch(self, blocks)": "tells the ledger what is shared",
             "free_blocks(self, ordered_blocks, evict_first?)": "tells the ledger what is released",
+            "get_num_free_blocks(self)": FAIR,
             "evict_blocks(self, block_ids)": "takes blocks out of the prefix index",
         },
         "vllm.v1.request:Request": {
@@ -102,6 +120,12 @@ SCHEDULER = PatchTable(
             "kv_transfer_params": NO_TRANSFER,
             "ec_transfer_params": NO_TRANSFER,
             "next_decode_eligible_step": "keeps a running request out of another's turn",
+            **dict.fromkeys(("request_id", "client_index", "status", "is_finished(self)"), READ),
+            **dict.fromkeys(("cache_salt", "lora_request", "mm_features", "resumable"), READ),
+            **dict.fromkeys(("prompt_token_ids", "prompt_embeds", "prefill_stats"), READ),
+            **dict.fromkeys(("num_tokens", "num_prompt_tokens", "num_computed_tokens"), READ),
+            **dict.fromkeys(("num_in_flight_tokens", "num_preemptions", "pooling_params"), READ),
+            **dict.fromkeys(("sampling_params", "structured_output_request"), READ),
         },
         "vllm.multimodal.inputs:MultiModalFeatureSpec": {"identifier": "scopes it by boundary"},
         "vllm.v1.core.encoder_cache_manager:EncoderCacheManager": dict.fromkeys(
