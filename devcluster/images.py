@@ -9,7 +9,7 @@ from pathlib import Path
 from devcluster.node.images import Image
 from devcluster.setup import engine, sglang
 from devcluster.setup.cache import CHECKOUT, Part, uv
-from devcluster.setup.makers import MAKERS
+from devcluster.setup.makers import VERSION, release
 from devcluster.setup.models import MODELS
 from devcluster.setup.programs import program
 
@@ -66,13 +66,20 @@ MODEL_INFOS = Part(
     recipe=f"{engine.chosen_engine() or engine.ENGINE.digest} {ARCHITECTURES}",
     build=_inspect_models,
 )
-MAKERS_MODEL_INFOS = Part(
-    name="makers-modelinfos",
-    summary="the same notes, by the makers' vLLM",
-    download_mb=0,
-    recipe=f"{MODEL_INFOS.recipe} {MAKERS.digest}",
-    build=lambda folder: _inspect_models(folder, PYTHONPATH=str(MAKERS.ensure())),
-)
+
+
+def makers_model_infos(version: str) -> Part:
+    makers = release(version)
+    return Part(
+        name="makers-modelinfos",
+        summary=f"the same notes, by the makers' vLLM {version}",
+        download_mb=0,
+        recipe=f"{MODEL_INFOS.recipe} {makers.digest}",
+        build=lambda folder: _inspect_models(folder, PYTHONPATH=str(makers.ensure())),
+    )
+
+
+MAKERS_MODEL_INFOS = makers_model_infos(VERSION)
 
 
 def _digest(*facts: object) -> str:

@@ -1,9 +1,10 @@
-"""The Python of the makers' latest vLLM, for the tests of the scheduler's side.
+"""The Python of the makers' own vLLM, for the tests of the scheduler's side.
 
 Their wheel is for CUDA. Without its binaries, and ahead of the CPU engine on the path, its
 scheduler runs on that engine's dependencies.
 """
 
+import functools
 import subprocess
 import sys
 import zipfile
@@ -12,17 +13,19 @@ from pathlib import Path
 from devcluster.setup.cache import Part, uv
 from devcluster.setup.engine import PYTHON
 
+# The release that the examples name. Only wide tests use the others.
 VERSION = "0.35.0"
-WHEEL = f"""vllm=={VERSION} \\
-  --hash=sha256:c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b
-"""
+WHEELS = {
+    "0.35.0": "c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b",
+    "0.36.0": "5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675",
+}
 # What it imports beyond the CPU engine's dependencies.
 MORE = "orjson==3.13.0"
 PLATFORM = "manylinux_2_28_x86_64"
 
 
-def _unpack(folder: Path) -> None:
-    (wanted := folder / "wheel.txt").write_text(WHEEL)
+def _unpack(requirement: str, folder: Path) -> None:
+    (wanted := folder / "wheel.txt").write_text(requirement)
     download = ["download", "--quiet", "--no-deps", "--platform", PLATFORM, "--dest", str(folder)]
     subprocess.run([sys.executable, "-m", "pip", *download, "--requirement", wanted], check=True)
     wheel = next(folder.glob("*.whl"))
@@ -32,15 +35,20 @@ def _unpack(folder: Path) -> None:
     uv("pip", "install", "--quiet", "--python", sys.executable, "--target", folder, MORE)
 
 
-MAKERS = Part(
-    name="makers",
-    summary=f"the Python of vLLM {VERSION}, as its makers publish it",
-    download_mb=215,
-    recipe=f"{WHEEL} {MORE} {PLATFORM} {PYTHON}",
-    build=_unpack,
-)
+def release(version: str) -> Part:
+    requirement = f"vllm=={version} \\\n  --hash=sha256:{WHEELS[version]}\n"
+    return Part(
+        name="makers",
+        summary=f"the Python of vLLM {version}, as its makers publish it",
+        download_mb=215,
+        recipe=f"{requirement} {MORE} {PLATFORM} {PYTHON}",
+        build=functools.partial(_unpack, requirement),
+    )
 
 
-def makers_package() -> Path:
+MAKERS = release(VERSION)
+
+
+def makers_package(version: str = VERSION) -> Path:
     """A folder for PYTHONPATH."""
-    return MAKERS.ensure()
+    return release(version).ensure()

@@ -1,11 +1,11 @@
-"""Runs the tests of `inside` against the makers' latest vLLM, and against the one that serves."""
+"""Runs the tests of `inside` against the makers' vLLM, and against the one that serves."""
 
 from pathlib import Path
 
 import pytest
 
-from devcluster.images import MAKERS_MODEL_INFOS
-from devcluster.setup.makers import makers_package
+from devcluster.images import makers_model_infos
+from devcluster.setup.makers import VERSION, WHEELS, makers_package
 from devcluster.setup.models import tiny_model
 from devcluster.setup.tritons import triton_package
 from tests.conformance import inside
@@ -13,12 +13,14 @@ from tests.vllm.pod import engine_env, python
 
 pytestmark = pytest.mark.engine
 
+OTHERS = [pytest.param(one, marks=pytest.mark.wide) for one in (*WHEELS, "cpu") if one != VERSION]
 
-@pytest.mark.parametrize("build", ["makers", pytest.param("cpu", marks=pytest.mark.wide)])
+
+@pytest.mark.parametrize("build", [pytest.param(VERSION, id="makers"), *OTHERS])
 def test_inside_vllm(build, runtime, store, tmp_path):
     path, more = [runtime], {}
-    if build == "makers":
-        path, more = [runtime, makers_package()], {"model_infos": MAKERS_MODEL_INFOS}
+    if build != "cpu":
+        path, more = [runtime, makers_package(build)], {"model_infos": makers_model_infos(build)}
     env = engine_env(tmp_path, **more)
     env |= {"MODEL": str(tiny_model()), "KVSEAL_STORE_URL": f"{store.url}?timeout=60"}
     env["TRITON_PACKAGE"] = str(triton_package())

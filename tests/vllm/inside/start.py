@@ -126,6 +126,11 @@ def test_cascade_attention_which_goes_round_the_block_tables_is_refused():
         assert "--no-disable-cascade-attn" in judged(made)
 
 
+def test_weights_from_other_engines_are_refused():
+    (made := config()).model_share_config = {"peers": ["other:29700"]}
+    assert "--model-share-config" in judged(made)
+
+
 def test_debug_logging_is_refused():
     made = config()
     with mock.patch.object(logging.getLogger("vllm"), "isEnabledFor", return_value=True):

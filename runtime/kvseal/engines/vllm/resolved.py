@@ -81,6 +81,8 @@ def _provenance(config: Any) -> Iterator[str]:
         yield "--tokenizer is not the measured model's"
     if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
         yield f"--load-format {load_format} is refused: it does not load the measured weights"
+    if getattr(config, "model_share_config", None):  # from 0.36 on
+        yield "--model-share-config is refused: it copies weights from other engines, unmeasured"
     if config.lora_config is not None and not adapters.stamped():
         yield "--enable-lora is refused: this revision has no measured adapter"
     if config.speculative_config and config.speculative_config.draft_model_config:

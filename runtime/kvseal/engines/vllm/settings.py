@@ -21,7 +21,9 @@ _SUFFIX = "all tenants would share its tree of outputs"
 REFUSED_FLAGS = by_reason({
     settings.CONFIG_FILE: "--config",
     settings.SERVED_NAME: "--served-model-name",
-    settings.MEASURED: "--model --tokenizer --hf-config-path --weight-transfer-config",
+    settings.MEASURED: """
+        --model --tokenizer --hf-config-path --weight-transfer-config --model-share-config
+    """,
     settings.UNMEASURED_DRAFT: "--spec-model",
     settings.ADAPTERS: "--enable-lora --lora-modules --default-mm-loras",
     settings.SOCKET: """
@@ -99,7 +101,7 @@ REFUSED_WITH_STORE = (
 
 VLLM = settings.EngineType(
     name="vLLM",
-    tested_versions=("0.32.0", "0.35.0"),
+    tested_versions=("0.32.0", "0.35.0", "0.36.0"),
     refused_flags=REFUSED_FLAGS,
     refused_env=REFUSED_ENV,
     refused_values=REFUSED_VALUES,
