@@ -43,9 +43,10 @@ SETUPS = {
 
 
 class Servers:
-    def __init__(self, folder, device):
+    def __init__(self, folder, device, *more):
         self._folder = folder
         self._args = [f"--block-size={BLOCK}", "--max-model-len=2112", *SETUPS[device].args.split()]
+        self._args += more
         self._env = pod.engine_env(folder, TMPDIR=str(folder))
         if device == "cpu":
             self._env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # a process less, as on one GPU
