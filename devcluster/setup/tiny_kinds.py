@@ -36,15 +36,6 @@ EAGLE = "eagle"
 KINDS: dict[str, dict[str, Any]] = {
     "llama": {"num_hidden_layers": 2},
     EAGLE: {"num_hidden_layers": 1},
-    "deepseek_v3": {
-        "num_hidden_layers": 2,
-        "first_k_dense_replace": 2,
-        "q_lora_rank": 128,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-    },
     "mistral": {"num_hidden_layers": 2, "sliding_window": WINDOW},
     "gemma3_text": {
         "num_hidden_layers": 3,
@@ -96,7 +87,7 @@ def _write(kind: str, shape: str, folder: str) -> None:
 
     torch.manual_seed(0)
     config = AutoConfig.for_model("llama" if kind == EAGLE else kind, **json.loads(shape))
-    model = AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # a state then fades slowly, and a wrong one shows
             weight.data.fill_(-6)

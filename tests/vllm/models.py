@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tests.conformance.models import Model
+
 POOL = 40
 
 
@@ -35,7 +37,72 @@ LIVE = {
     "eagle": Live("llama", (FULL,), flags="--spec-method=eagle --spec-tokens=3", draft="eagle"),
     "stages": Live("llama", (FULL,), flags=STAGES, ranks=2),
 }
+# inside/kinds.py has their layers.
 STAND_INS = {
     *("window", "chunked", "recurrent", "recurrent with checkpoints", "recurrent with a draft"),
     *("indexer with a draft", "scales", "compressed", "stages"),
 }
+
+
+def live(names, state, case, note=""):
+    assert LIVE[case].store
+    test = "tests/vllm/test_kinds.py::test_a_hit_from_the_store_gives_what_computing_afresh_gives"
+    return Model(names, state, "live", test=f"{test}[{case}]", note=note)
+
+
+def stand_in(names, state, case, note=""):
+    assert case in STAND_INS
+    test = "test_another_core_gets_a_hit_from_the_store_and_only_in_that_boundary"
+    return Model(
+        names, state, "stand-in", test=f"tests/vllm/inside/kinds.py::{test}[{case}]", note=note
+    )
+
+
+def refused(names, state, why):
+    return Model(names, state, "refused", note=why)
+
+
+MODELS = [
+    live(
+        "Llama 3, Qwen3, Qwen3-VL, Mistral",
+        "Full attention",
+        "stages",
+        "A request with media is not stored.",
+    ),
+    live("gpt-oss, Gemma 3", "Window and full", "windows and full"),
+    stand_in("Llama 4", "Chunked and full", "chunked"),
+    live("Qwen3.5, Qwen3-Next", "Linear attention and full", "linear attention"),
+    live("Nemotron 3, Nemotron-H", "Mamba and full", "mamba"),
+    stand_in(
+        "Qwen3.5 with MTP",
+        "Linear attention, full and a draft",
+        "recurrent with a draft",
+        "Not with pipeline parallelism.",
+    ),
+    live("Any with an EAGLE draft", "Draft", "eagle"),
+    stand_in(
+        "GLM-5.2, DeepSeek V3.2, Kimi K2.6",
+        "MLA, with any indexer and draft",
+        "indexer with a draft",
+    ),
+    stand_in("DeepSeek V4", "Compressed MLA, indexer and windows", "compressed"),
+    stand_in("Any with an fp8 cache", "Scales", "scales"),
+    Model(
+        "Embedding, scoring and classifying models",
+        "Full attention, or none",
+        "live",
+        "unused",
+        "tests/vllm/test_pooling.py::test_the_store_is_left_unused_and_status_says_why",
+    ),
+    refused(
+        "DeepSeek V4.1, GLM-5-Next",
+        "A ring for each request",
+        "Its block has no place among the prompt's.",
+    ),
+    refused(
+        "Kimi K3, Kimi Linear, Zaya",
+        "Recurrent layers of their own",
+        "They are not known to keep all their state in the pool.",
+    ),
+    refused("Whisper", "Cross-attention", "Its blocks are not checked."),
+]

@@ -26,10 +26,11 @@ RANKS = (0, 1)
 
 
 @pytest.fixture(scope="module")
-def env(runtime, home, sockets, tmp_path_factory):
+def env(runtime, store, home, sockets, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pooling")
     stamps = mount(folder, **asdict(fingerprint(tiny_model())))
     stamps |= inspectable(folder, sockets / "pooling.sock", runtime) | FORKING
+    stamps["KVSEAL_STORE_URL"] = store.url
     return engine_env(home, **stamps) | {"TMPDIR": str(sockets), "KVSEAL_SELF_TEST_SECONDS": "1"}
 
 
@@ -56,6 +57,12 @@ def test_an_embedding_needs_a_salt_and_is_a_hit_in_its_own_boundary_alone(engine
     assert engine.metric("kvseal_prompt_tokens_total", tier="engine") == 0
     assert embed(engine, prompt, salt) == pytest.approx(cold, abs=1e-4)
     assert engine.metric("kvseal_prompt_tokens_total", tier="engine") == 2 * BLOCK
+
+
+def test_the_store_is_left_unused_and_status_says_why(engine, env, salt, tenant, store):
+    embed(engine, tokens(2 * BLOCK + 1), salt)
+    assert engine.status()["store"]["unused"] == "this is a pooling model"
+    assert not store.keys(env, tenant)
 
 
 def test_a_purge_zeroes_the_pool_of_every_rank(engine, env, salt):

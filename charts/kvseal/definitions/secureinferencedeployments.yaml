@@ -600,9 +600,10 @@ spec:
                 - fieldPath: .args
                   messageExpression: '''%s is refused: the engine serves the measured model and nothing
                     else''.format([self.args.map(x, x.split(''='', 2)[0] in [''--model'', ''--tokenizer'',
-                    ''--hf-config-path'', ''--weight-transfer-config''], x.split(''='', 2)[0])[0]])'
+                    ''--hf-config-path'', ''--weight-transfer-config'', ''--model-share-config''], x.split(''='',
+                    2)[0])[0]])'
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
-                    in ['--model', '--tokenizer', '--hf-config-path', '--weight-transfer-config'])
+                    in ['--model', '--tokenizer', '--hf-config-path', '--weight-transfer-config', '--model-share-config'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: a draft model must be measured, so name it under
                     model.draft''.format([self.args.map(x, x.split(''='', 2)[0] in [''--spec-model''],

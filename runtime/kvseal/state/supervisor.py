@@ -183,6 +183,7 @@ class Supervisor:
         step, _, violations = self._in_flight.popleft()
         if findings := self.acks.collect(step):
             violations += self._judge(findings, computed)
+        self.acks.judge(step, violated=bool(violations))
         self.ledger.confirm_step()
         if self._in_flight:
             self._confirm_scrubs()

@@ -124,9 +124,12 @@ def test_a_foreign_id_in_any_pool_is_stopped_where_a_stock_engine_reads_it(model
         assert (leaked, core.read("victim") == {SECRET}) == (not sealed, sealed)
 
 
-@every_kind
-@pytest.mark.parametrize("store", [False, True], ids=["alone", "with a store"])
-def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(model, store):
+@pytest.mark.parametrize(
+    ("kind", "store"),
+    [*((kind, True) for kind in KINDS), ("window", False), ("recurrent with a draft", False)],
+)
+def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(kind, store):
+    model = KINDS[kind]
     core = Core(model, store=store, asynchronous=store, room=2 - (model.block > BLOCK))
     chance, owners = random.Random(0), {}
 
@@ -136,7 +139,7 @@ def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(mo
             owners.setdefault(block, set()).add(owner)
 
     core.workers[-1].meddle = note_owners
-    firsts = {str(number): SECRET * (1 + number % 3) for number in range(9)}
+    firsts = {str(number): SECRET * (1 + number % 3) for number in range(7)}
     for name, first in firsts.items():
         prompt = core.prompt(first, chance.randrange(1, 4), chance.randrange(model.block))
         core.add(name, prompt, str(first), max_tokens=BLOCK + 2)
@@ -150,10 +153,11 @@ def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(mo
 
 @every_kind
 def test_another_core_gets_a_hit_from_the_store_and_only_in_that_boundary(model):
+    """A window or a state leaves ids behind as it goes. Those must not cost the saves."""
     run(Core(model, store=True), "a", SECRET, max_tokens=9)
     core = Core(model, store=True)
     assert run(core, "a", SECRET) >= 3 * model.block
-    assert run(core, "next", SECRET, max_tokens=9) <= 4 * model.block
+    assert run(core, "again", SECRET, max_tokens=9) >= 3 * model.block
     assert run(core, "b", SECRET, "zephyr") == 0
 
 

@@ -115,7 +115,7 @@ def test_a_draft_model_passes_only_if_it_was_measured(monkeypatch):
 
 def test_a_model_with_state_that_is_not_covered_is_refused_by_name():
     made = config()
-    with mock.patch.object(type(made.model_config), "is_encoder_decoder", True):
+    with mock.patch.object(type(made.model_config), "is_encoder_decoder", property(lambda _: True)):
         assert "encoder-decoder" in judged(made)
     assert "CrossAttentionManager" in refusal(scheduler_for, made, [group("CrossAttention")], 9)
 
@@ -144,7 +144,7 @@ def test_the_scheduler_checks_the_config_for_itself():
 def test_a_hook_that_a_runner_lacks_is_named():
     moved = property(lambda runner: runner.somewhere_else)
     with mock.patch.object(Runner, "prepare_attn", moved):
-        assert "worker lacks a hook" in refusal(Core, False)
+        assert "Runner.prepare_attn" in refusal(Core, False)
 
 
 def with_runner(change):

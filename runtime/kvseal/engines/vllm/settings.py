@@ -106,7 +106,7 @@ VLLM = settings.EngineType(
     refused_env=REFUSED_ENV,
     refused_values=REFUSED_VALUES,
     refused_with_store=REFUSED_WITH_STORE,
-    unserved_models={r"kimi-k3": _UNREAD, **settings.ENCODER_DECODERS},
+    unserved_models={r"kimi-(k3|linear)": _UNREAD, **settings.ENCODER_DECODERS},
     removed_flags={
         "--task": "use --runner and --convert",
         "--swap-space": "leave it out",
