@@ -15,6 +15,15 @@ spec:
   selector: {leaderworkerset.sigs.k8s.io/name: chat}
   ports: [{name: http, port: 8000, targetPort: http}]
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: chat-replicas # gates find one another by it, and route each conversation to its cache
+spec:
+  clusterIP: None
+  selector: {leaderworkerset.sigs.k8s.io/name: chat}
+  ports: [{name: replicas, port: 8002}]
+---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -44,7 +53,10 @@ spec:
           - name: gate
             image: *kvseal
             command: [kvseal, gate, "--host=::", --port=8000, --admin-port=8001]
-            args: [--engine-socket=/kvseal/socket/engine.sock, --api-keys=/kvseal/tenants]
+            args:
+              - --engine-socket=/kvseal/socket/engine.sock
+              - --api-keys=/kvseal/tenants
+              - --siblings=chat-replicas
             env: &stamps
               - {name: KVSEAL_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
               # From `kvseal fingerprint`. The engine serves no other model.

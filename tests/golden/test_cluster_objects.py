@@ -42,7 +42,7 @@ def test_a_later_operator_keeps_the_revision_the_pods_the_keys_and_the_policy():
     for kept in ("revision", "pod_template", "key_id", "keyring_id", "generation", "owed_purges"):
         assert getattr(plan.status, kept) == getattr(sid.status, kept)
     wanted = {(child["kind"], child["metadata"]["name"]): child for child in plan.children}
-    assert wanted.keys() == named.keys() - {
+    assert wanted.keys() - {("Service", "chat-replicas")} == named.keys() - {
         ("Secret", "tenants"),
         ("PersistentVolumeClaim", "models"),
     }
