@@ -2,7 +2,8 @@
 
 They take `busy`: a core of 8 seats and 256 tokens or more that reads 32 tokens a step, with `add`,
 `step`, `drain`, `endings`, `prompt(length)`, `answers` by name, `policy(**changes)`,
-and whether it `reads_one_prompt` at a time.
+and whether it `reads_one_prompt` at a time. `add_adapted` adds a request for its tenant's own
+adapter, in an engine that has a slot for one.
 """
 
 import itertools
@@ -87,3 +88,26 @@ def test_a_quiet_tenants_stream_goes_on_while_another_sends_long_prompts(busy):
     busy.step(24)
     assert "quiet" in busy.endings
     busy.drain()
+
+
+def test_a_request_too_big_to_fit_keeps_no_quiet_tenant_waiting(busy):
+    for number in range(4):
+        busy.add(f"flood {number}", busy.prompt(40), "flood", 23)
+    busy.step(8)
+    busy.add("big", busy.prompt(200), "big", 1)
+    busy.step(3)
+    busy.add("quiet", busy.prompt(3), "quiet", 1)
+    busy.step(5)
+    assert [*busy.endings] == ["quiet"]
+    busy.drain()
+    assert busy.answers["big"] == [RIGHT]
+
+
+def test_a_flood_cannot_keep_an_adapters_slot_from_another_tenant(busy):
+    for number in range(40):
+        busy.add_adapted(f"flood {number}", "flood", 5 + number % 7)
+    busy.step(3)
+    busy.add_adapted("quiet", "quiet", 1)
+    busy.drain()
+    assert len(busy.endings) == 41
+    assert [*busy.endings].index("quiet") <= 10

@@ -61,17 +61,39 @@ def test_a_tenant_saves_nothing_up_while_it_is_away_and_loses_no_debt_by_leaving
 )
 def test_a_seat_is_taken_only_from_a_tenant_that_would_still_have_more(running, weights, victims):
     (fair := fair_share(**weights)).begin(requests("b"), running := requests(running), busy=True)
-    taken = fair.make_room(running, seats_full=True, lacks_memory=bool)
+    taken = fair.make_room(running, seats_full=True, tokens_short=bool)
     assert "".join(one.tenant for one in taken) == victims
 
 
-def test_memory_is_taken_from_the_shortest_requests_and_no_more_than_is_needed_or_fair():
+@pytest.mark.parametrize(
+    ("wanted", "short", "victims"),
+    [(40, 0, []), (40, 40, [20, 30]), (500, 10, [20]), (500, 150, [20, 30, 100]), (500, 151, [])],
+)
+def test_memory_is_taken_from_the_shortest_requests_and_only_if_that_is_fair_and_enough(
+    wanted, short, victims
+):
     running = [Request("a", tokens) for tokens in (400, 30, 300, 20, 100)]
-    for wanted, victims in {40: [20, 30], 500: [20, 30, 100], 900: []}.items():
-        (fair := fair_share()).begin([Request("b", wanted)], running, busy=True)
-        assert fair.make_room(running, seats_full=False, lacks_memory=lambda _: False) == []
-        taken = fair.make_room(running, seats_full=False, lacks_memory=bool)
-        assert [one.tokens for one in taken] == victims
+    (fair := fair_share()).begin([Request("b", wanted)], running, busy=True)
+    taken = fair.make_room(running, seats_full=False, tokens_short=lambda _: short)
+    assert [one.tokens for one in taken] == victims
+
+
+def test_no_room_is_taken_for_a_request_that_could_not_start_in_it():
+    (fair := fair_share()).begin(requests("b"), running := requests("aaaa"), busy=True)
+    assert not fair.make_room(
+        running, seats_full=True, tokens_short=bool, could_start=operator.not_
+    )
+
+
+def test_others_pass_a_request_that_is_too_big_until_they_have_had_as_much():
+    fair, waiting = fair_share(), [Request("b", 1000), Request("a")]
+    fair.begin(waiting, [], busy=True)
+    assert list(fair.order()) == waiting
+    fair.make_room([], seats_full=False, tokens_short=lambda one: one.tokens - 10)
+    for served, first in ((999, "a"), (2, "b")):
+        fair.charge([(Request("a"), served)])
+        fair.begin(waiting, [], busy=True)
+        assert next(fair.order()).tenant == first
 
 
 def test_a_request_that_never_starts_takes_room_ever_more_seldom_and_holds_no_other_up():
@@ -79,7 +101,7 @@ def test_a_request_that_never_starts_takes_room_ever_more_seldom_and_holds_no_ot
 
     def takes_room(waiting):
         fair.begin(waiting, running, busy=True)
-        return bool(fair.make_room(running, seats_full=True, lacks_memory=bool))
+        return bool(fair.make_room(running, seats_full=True, tokens_short=bool))
 
     assert [step for step in range(40) if takes_room(stuck)] == [0, 1, 3, 7, 15, 31]
     assert takes_room(stuck + requests("c"))

@@ -26,6 +26,7 @@ GROUPS = {
     "sglang-gate": 1,
     "gate-engines": 1,
     "vllm-pooling": 1,
+    "routing": 0,
     "litellm": 0,
     "transformers": 0,
     "fetch": 0,

@@ -2,13 +2,15 @@
 
 Each tenant has a count of tokens served, divided by its weight, and the lowest goes next. That is
 the virtual token counter of Sheng et al., "Fairness in Serving Large Language Models" (OSDI 2024).
-Requests can run for minutes, so there are two additions. A running request counts for what it is
-about to be served. And a tenant that finds no room takes it from one that has more than its share.
+Requests can run for minutes, so there are three additions. A running request counts for what it is
+about to be served. A tenant that finds no room takes it from one that has more than its share. And
+a request that is too big for that lets others pass, until they have been served as much as it asks.
 """
 
 import heapq
 import itertools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -41,6 +43,8 @@ class FairShare:
         self._step = 0
         # For each tenant's first request: the step at which it may take room, and the next delay.
         self._patience: dict[Any, tuple[int, int]] = {}
+        # Each tenant's first request, if it lacks memory and may take it from nobody.
+        self._too_big: dict[str, Any] = {}
 
     def begin(self, waiting: Iterable[Any], running: Sequence[Any], *, busy: bool) -> None:
         """`busy` is whether any request waits, or a prompt fills whole steps."""
@@ -56,9 +60,13 @@ class FairShare:
             self._catch_up(queues)
             firsts = (queue[0] for queue in queues.values())
             self._patience = {one: self._patience.get(one, (self._step, 1)) for one in firsts}
+            self._too_big = {
+                name: one for name, one in self._too_big.items() if one in self._patience
+            }
             self._queues = queues
         elif was_contended:
-            self._served, self._floor, self._queues, self._patience = {}, 0.0, {}, {}
+            self._served, self._queues, self._patience, self._too_big = {}, {}, {}, {}
+            self._floor = 0.0
 
     def charge(self, scheduled: Iterable[tuple[Any, int]]) -> None:
         """Count each request's tokens in the step. Call it only if `contended`."""
@@ -78,23 +86,50 @@ class FairShare:
 
     def order(self) -> Iterator[Any]:
         """The waiting requests, in the order in which they should start. A tenant's keep theirs."""
-        ranked = map(self._ranked, itertools.count(), self._queues)
-        return (request for _, _, request in heapq.merge(*ranked, key=lambda one: one[:2]))
+        served, too_big = self._served, self._too_big
+        asked = (served[n] + self._tokens_of(one) / self._weights[n] for n, one in too_big.items())
+        enough = min(asked, default=math.inf)
+        ranked = (
+            self._ranked(name, tie, last=name in too_big or served[name] >= enough)
+            for tie, name in enumerate(self._queues)
+        )
+        return (request for _, request in heapq.merge(*ranked, key=operator.itemgetter(0)))
+
+    def ahead_of(self, is_shut_out: Callable[[Any], bool]) -> set[str]:
+        """The tenants that have been served more than one whose first request is shut out.
+
+        It is for what many requests hold together, such as an adapter's slot. Nobody is pre-empted
+        for that: those tenants start no more such requests, until it is free.
+        """
+        shut_out = (name for name, queue in self._queues.items() if is_shut_out(queue[0]))
+        least = min(map(self._served.__getitem__, shut_out), default=math.inf)
+        return {name for name, served in self._served.items() if served > least}
 
     def make_room(
-        self, running: Sequence[Any], *, seats_full: bool, lacks_memory: Callable[[Any], bool]
+        self,
+        running: Sequence[Any],
+        *,
+        seats_full: bool,
+        tokens_short: Callable[[Any], int],
+        could_start: Callable[[Any], bool] = bool,
     ) -> list[Any]:
         """Which of these running requests to pre-empt, for a tenant that is under its share.
 
-        A request that still does not start may be held up by something else, such as its grammar.
-        So it waits twice as long before each further try.
+        `could_start` is whether a request would start now if it had room. One that still does not
+        may be held up by its grammar, say. So it waits twice as long before each further try.
         """
         for tenant in sorted(self._queues, key=self._standing):
             request = self._queues[tenant][0]
             due, delay = self._patience[request]
-            if self._step < due or not (seats_full or lacks_memory(request)):
+            if self._step < due or not could_start(request):
                 continue
-            if victims := (self._for_a_seat if seats_full else self._for_memory)(request, running):
+            victims = self._for_a_seat(request, running) if seats_full else []
+            if not seats_full and (short := tokens_short(request)) > 0:
+                victims = self._for_memory(request, short, running)
+                if not victims:
+                    self._too_big[tenant] = request
+            if victims:
+                self._too_big.pop(tenant, None)
                 self._patience[request] = self._step + delay, 2 * delay
                 return victims
         return []
@@ -110,10 +145,10 @@ class FairShare:
         seats = self._seats[tenant] + more_seats
         return self._served[tenant] + HORIZON * seats / self._weights[tenant]
 
-    def _ranked(self, tie: int, tenant: str) -> Iterator[tuple[float, int, Any]]:
+    def _ranked(self, tenant: str, tie: int, *, last: bool) -> Iterator[tuple[Any, Any]]:
         standing, weight = self._standing(tenant), self._weights[tenant]
         for request in self._queues[tenant]:
-            yield standing, tie, request
+            yield (last, standing, tie), request
             standing += (HORIZON + self._tokens_of(request)) / weight
 
     def _for_a_seat(self, request: Any, running: Sequence[Any]) -> list[Any]:
@@ -128,14 +163,14 @@ class FairShare:
         theirs = (one for one in reversed(running) if self.tenant_of(one) == richest)
         return heapq.nsmallest(1, theirs, key=self._tokens_of)
 
-    def _for_memory(self, request: Any, running: Sequence[Any]) -> list[Any]:
-        """The shortest requests of those with most memory, while they would still have more."""
-        tenant, lacking = self.tenant_of(request), self._tokens_of(request)
+    def _for_memory(self, request: Any, lacking: int, running: Sequence[Any]) -> list[Any]:
+        """The shortest requests of those with most memory, if they would still have more."""
+        tenant = self.tenant_of(request)
         held: defaultdict[str, list[Any]] = defaultdict(list)
         for one in sorted(running, key=self._tokens_of, reverse=True):
             held[self.tenant_of(one)].append(one)
         tokens = Counter({name: sum(map(self._tokens_of, its)) for name, its in held.items()})
-        deserved = (tokens[tenant] + lacking) / self._weights[tenant]
+        deserved = (tokens[tenant] + self._tokens_of(request)) / self._weights[tenant]
 
         def left(name: str) -> float:
             if not (held[name] and self._yields(name, gone[name] + 1, tenant)):
@@ -149,7 +184,7 @@ class FairShare:
             gone[name] += 1
             tokens[name] -= (freed := self._tokens_of(victims[-1]))
             lacking -= freed
-        return victims
+        return victims if lacking <= 0 else []
 
     def _yields(self, name: str, seats: int, to: str) -> bool:
         """Whether a tenant would stay behind another in the order, with so many seats fewer."""

@@ -5,6 +5,7 @@ step is one boundary's part of it taken out.
 """
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,6 +27,9 @@ class Batching:
         self._fair = FairShare(supervisor.weight_of, _tenant_of, operator.attrgetter("seqlen"))
         self._borrowed = self._read_a_prompt = False
         self._first: Any = None
+        self._first_has_room = False
+        self._yield_adapters: set[str] = set()
+        SCHEDULER.wrap(scheduler, "can_schedule_lora_req", self._adapter_fits)
         SCHEDULER.wrap(scheduler.schedule_planner, "calc_priority", self._in_fair_order)
         SCHEDULER.wrap(scheduler.schedule_planner, "chunked_req_limit", self._leave_tokens)
         may_start = self._turns.may_start
@@ -54,13 +58,12 @@ class Batching:
         first = next(fair.order(), None) if fair.contended else None
         if first is not self._first:
             self._first, running.batch_is_full = first, False  # it may fit where the last did not
+        if scheduler.enable_lora:
+            self._yield_adapters = fair.ahead_of(functools.partial(self._lacks_a_slot, started))
         if self._supervisor.per_boundary:
-            planned = self._in_turn(running, plan, started, fair.order() if first else waiting)
-        else:
-            planned = None if self._owes_a_decode(running, chunked or first) else plan(running)
-        if first and not (planned and planned.batch_to_run):
-            self._make_room(running)
-        return planned
+            return self._in_turn(running, plan, started, fair.order() if first else waiting)
+        self._make_room(running)
+        return None if self._owes_a_decode(running, chunked or first) else plan(running)
 
     def _in_turn(
         self, running: Any, plan: Callable[[Any], Any], started: list[Any], waiting: Iterable[Any]
@@ -71,6 +74,7 @@ class Batching:
         if chunked and _salt_of(chunked).boundary_digest != turn:
             planned = None
         else:
+            self._make_room(running, self._turns.may_start)
             mixes, scheduler.is_mixed_chunk = scheduler.is_mixed_chunk, False
             planned = plan(running)
             scheduler.is_mixed_chunk = mixes
@@ -87,21 +91,43 @@ class Batching:
             return False
         return any(self._fair.has_had_no_more(one, than=reader) for one in running.reqs)
 
-    def _make_room(self, running: Any) -> None:
+    def _make_room(self, running: Any, could_start: Callable[[Any], bool] = bool) -> None:
+        """SGLang says that memory is short only by `batch_is_full`, once a request has failed."""
         scheduler = self._scheduler
+        if not self._first:
+            return
+        started = len(running.reqs) + bool(scheduler.chunked_req)
+        seats_full = scheduler.get_num_allocatable_reqs(started) <= 0
         victims = self._fair.make_room(
             [one for one in running.reqs if not one.finished() and one.resumable_by_reprefill],
-            seats_full=scheduler.get_num_allocatable_reqs(len(running.reqs)) <= 0,
-            lacks_memory=lambda request: running.batch_is_full and request is self._first,
+            seats_full=seats_full,
+            tokens_short=lambda one: one.seqlen * (running.batch_is_full and one is self._first),
+            could_start=could_start,
         )
         if victims:
-            for one in victims:
-                scheduler.request_retirer.retract(one, evict_for_req_count=0, offload_kv=False)
-            kept = [at for at, one in enumerate(running.reqs) if one not in victims]
-            running.filter_batch(keep_indices=kept)
-            running.batch_is_full = False
-            for one in victims:
-                scheduler._add_request_to_queue(one, is_retracted=True)
+            self._retract(running, victims)
+        self._first_has_room = bool(victims) or not (seats_full or running.batch_is_full)
+
+    def _retract(self, running: Any, victims: list[Any]) -> None:
+        scheduler = self._scheduler
+        for one in victims:
+            scheduler.request_retirer.retract(one, evict_for_req_count=0, offload_kv=False)
+        running.filter_batch(
+            keep_indices=[n for n, r in enumerate(running.reqs) if r not in victims]
+        )
+        running.batch_is_full = False
+        # The queue's limit is for newcomers. It would end these, in the middle of their answers.
+        limit, scheduler.max_queued_requests = scheduler.max_queued_requests, None
+        for one in victims:
+            scheduler._add_request_to_queue(one, is_retracted=True)
+        scheduler.max_queued_requests = limit
+
+    def _lacks_a_slot(self, started: list[Any], request: Any) -> bool:
+        adapters = {one.lora_id for one in (*started, request)}
+        return not self._scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch(adapters)
+
+    def _adapter_fits(self, fits: Callable[[Any, Any], bool], request: Any, running: Any) -> bool:
+        return _tenant_of(request) not in self._yield_adapters and fits(request, running)
 
     def _in_fair_order(self, order: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> Any:
         own = order(*args, **kwargs)
@@ -115,7 +141,7 @@ class Batching:
     ) -> Any:
         """Have a long prompt leave part of its step to a short one of a tenant who has had less."""
         first = None if self._supervisor.per_boundary else self._first
-        is_owed = first and self._fair.has_had_no_more(first, than=chunked)
+        is_owed = first and self._first_has_room and self._fair.has_had_no_more(first, than=chunked)
         left = (budget - self._first.seqlen) // page * page if is_owed else 0
         return left if left > 0 else limit(chunked, queue, budget, page, **more)
 

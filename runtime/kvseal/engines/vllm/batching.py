@@ -6,6 +6,7 @@ is passed over as it is for a pipeline's cadence, and a waiting one as while its
 
 import contextlib
 import itertools
+import math
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ class Batching:
         tenant_of, tokens_of = map(operator.attrgetter, ("kvseal_tenant", "num_tokens"))
         self._fair = FairShare(supervisor.weight_of, tenant_of, tokens_of)
         self._step_was_full = False
+        self._yield_adapters: set[str] = set()
 
     def schedule(self, schedule: Callable[[], Any]) -> Any:
         """Have vLLM choose a step, from the requests whose turn it is."""
@@ -36,9 +38,12 @@ class Batching:
         if not (fair.contended or self._supervisor.per_boundary):
             output = schedule()
         else:
-            held_back = self._share_fairly() if fair.contended else []
-            with self._in_turn() as others, self._passing_over([*held_back, *others]):
-                output = schedule()
+            with self._in_turn():
+                held_back = self._share_fairly() if fair.contended else []
+                others = itertools.filterfalse(self._has_the_turn, scheduler.running)
+                with self._passing_over([*held_back, *others]):
+                    output = schedule()
+            self._yield_adapters = set()
         if fair.contended:
             scheduled = output.num_scheduled_tokens
             fair.charge(
@@ -53,23 +58,24 @@ class Batching:
         # A worker must hear that a request was pre-empted before it hears that it has resumed.
         if request.request_id in self._scheduler.reset_preempted_req_ids:
             return False
-        if not self._supervisor.per_boundary:
-            return is_ready(request)
-        turns = self._supervisor.turns
         # One that was blocked until now had no place in the order, and gets it in the next turn.
         return (
-            self._salt(request).boundary_digest == turns.turn
+            self._has_the_turn(request)
             and is_ready(request)
-            and (not _needs_room(request) or turns.may_start(request))
+            and not self._is_barred(request)
             and self._adapter_fits(request)
         )
 
     def _share_fairly(self) -> list[Request]:
         """Make room, and put the queues in order. Returns those that must sit this step out."""
         scheduler, fair, running = self._scheduler, self._fair, self._scheduler.running
-        seats_full = len(running) >= scheduler.max_num_active_reqs
+        if scheduler.lora_config:
+            self._yield_adapters = fair.ahead_of(lambda one: not self._adapter_fits(one))
         for victim in fair.make_room(
-            running, seats_full=seats_full, lacks_memory=self._lacks_memory
+            running,
+            seats_full=len(running) >= scheduler.max_num_active_reqs,
+            tokens_short=self._tokens_short,
+            could_start=lambda one: self._has_the_turn(one) and self._adapter_fits(one),
         ):
             running.remove(victim)
             scheduler._preempt_request(victim, time.monotonic())
@@ -90,29 +96,46 @@ class Batching:
         ahead = (
             one for one in running if one.is_prefill_chunk and fair.has_had_no_more(first[0], one)
         )
-        return [] if self._lacks_memory(first[0]) else list(ahead)
+        return [] if self._tokens_short(first[0]) else list(ahead)
 
     def _free_blocks(self) -> int:
         return int(self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks())
 
-    def _lacks_memory(self, request: Request) -> bool:
+    def _tokens_short(self, request: Request) -> int:
+        """How many tokens of running requests would have to go for its blocks to be free."""
+        if not _needs_room(request):
+            return 0
         tokens, pools = request.num_tokens, self._supervisor.pools
         needed = sum(tokens // one.block_size + 1 - one.first_needed(tokens) for one in pools)
-        return _needs_room(request) and needed > self._free_blocks()
+        return math.ceil(max(needed - self._free_blocks(), 0) / needed * int(tokens))
 
     @contextlib.contextmanager
-    def _in_turn(self) -> Iterator[list[Request]]:
-        """Begin a boundary's turn, under `PerBoundary`. Gives the others' running requests."""
+    def _in_turn(self) -> Iterator[None]:
+        """Begin and end a boundary's turn, under `PerBoundary`."""
         if not self._supervisor.per_boundary:
-            yield []
+            yield
             return
-        scheduler, turns = self._scheduler, self._supervisor.turns
-        requests = [one for one in scheduler.requests.values() if not one.is_finished()]
+        turns = self._supervisor.turns
+        requests = [one for one in self._scheduler.requests.values() if not one.is_finished()]
         ordered = dict.fromkeys([*(self._fair.order() if self._fair.contended else ()), *requests])
         waiting = [(one, self._salt(one)) for one in ordered if _needs_room(one)]
-        turn = turns.begin((self._salt(one) for one in requests if not _needs_room(one)), waiting)
-        yield [one for one in scheduler.running if self._salt(one).boundary_digest != turn]
+        turns.begin((self._salt(one) for one in requests if not _needs_room(one)), waiting)
+        yield
         turns.end(one for one, _ in waiting if _needs_room(one))
+
+    def _has_the_turn(self, request: Request) -> bool:
+        supervisor = self._supervisor
+        return not supervisor.per_boundary or (
+            self._salt(request).boundary_digest == supervisor.turns.turn
+        )
+
+    def _is_barred(self, request: Request) -> bool:
+        """Whether it must leave room, or an adapter's slot, to a request that goes before it."""
+        if request.lora_request and request.kvseal_tenant in self._yield_adapters:
+            return True
+        supervisor = self._supervisor
+        in_turn = supervisor.per_boundary and _needs_room(request)
+        return in_turn and not supervisor.turns.may_start(request)
 
     @contextlib.contextmanager
     def _passing_over(self, requests: list[Request]) -> Iterator[None]:
