@@ -4,6 +4,7 @@ import json
 import subprocess
 
 from devcluster.setup.models import tiny_model
+from kvseal.provenance.fetch import NO_TENSORS
 from tests.conformance.flavour import SITECUSTOMIZE
 from tests.vllm.mounts import mount
 
@@ -28,6 +29,10 @@ GPTQ = {
         **{"bits": 4, "group_size": 128, "sym": True, "desc_act": False},
     },
 }
+MISTRAL_FORMAT = {
+    **{"dim": 256, "hidden_dim": 512, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64},
+    **{"norm_eps": 1e-5, "vocab_size": 1000, "max_position_embeddings": 4096},
+}
 QWEN3_NEXT = {
     "architectures": ["Qwen3NextForCausalLM"],
     "model_type": "qwen3_next",
@@ -41,7 +46,11 @@ def without_weights(folder, config):
     for file in tiny_model().glob("*.json"):
         (folder / file.name).write_bytes(file.read_bytes())
     path = folder / "config.json"
-    if config is None:
+    weights = "consolidated" if config is MISTRAL_FORMAT else "model"
+    (folder / f"{weights}.safetensors").write_bytes(NO_TENSORS)
+    if config is MISTRAL_FORMAT:
+        path.rename(folder / "params.json").write_text(json.dumps(config))
+    elif config is None:
         path.unlink()
     else:
         path.write_text(json.dumps(json.loads(path.read_text()) | config))

@@ -6,7 +6,7 @@ import pytest
 
 from devcluster.images import MAKERS_MODEL_INFOS
 from devcluster.setup.makers import VERSION, makers_package
-from tests.conformance.dry_runs import FP8, GPTQ, MOVED_HOOK, QWEN3_NEXT, reports
+from tests.conformance.dry_runs import FP8, GPTQ, MISTRAL_FORMAT, MOVED_HOOK, QWEN3_NEXT, reports
 from tests.vllm.pod import engine_env, python
 
 pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm-dry-run")]
@@ -16,6 +16,7 @@ SOUND = {
     "plain": ([], {}),
     "no use for its store": (["--no-enable-prefix-caching"], {}),
     "tools": ([*TOOLS, "hermes", "--max-model-len=4096"], {}),
+    "known by its weights' names": ([], MISTRAL_FORMAT),
 }
 FOR_GPUS = {
     "two": (["--tensor-parallel-size=2", "--kv-cache-dtype=fp8"], {}),
