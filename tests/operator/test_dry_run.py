@@ -1,5 +1,7 @@
 """The engine judges each new pod template in a Job, before any pod is made from it."""
 
+import pytest
+
 from kvseal_operator.manifests.common import Installation
 
 NO_ROOM = {"maxSurge": 0, "maxUnavailable": 1}
@@ -134,6 +136,7 @@ def test_the_job_needs_nothing_that_only_a_pod_with_gpus_or_huge_pages_is_given(
     assert pod["tolerations"] == [theirs, gpus]
 
 
+@pytest.mark.wide
 def test_on_a_real_api_server_it_runs_at_the_restricted_level_and_saves_the_pod(space):
     space.create("ConfigMap", "templates", data={"chat": "short"})
     spec = space.pins() | {"rollout": NO_ROOM | {"dryRun": True}}
