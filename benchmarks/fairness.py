@@ -21,7 +21,11 @@ from tests.vllm import pod as vllm
 
 SEATS, TOKENS, LONG = 64, 16384, 100
 FLOOD, QUIET, *_ = KEYS
-FLOODS = {"300 long requests": [1] * 300, "one request with n = 512": [512]}
+FLOODS = {
+    "vLLM": {"300 long requests": [1] * 300, "one request with n = 512": [512]},
+    # It takes no larger n.
+    "SGLang": {"300 long requests": [1] * 300, "four requests with n = 128": [128] * 4},
+}
 VLLM_ARGS = ["--enforce-eager", "--dtype=float32", "--max-model-len=256", "--block-size=32"]
 VLLM_ARGS += [f"--max-num-seqs={SEATS}", f"--num-gpu-blocks-override={TOKENS // 32}"]
 SGLANG_ARGS = [*CPU_ARGS, "--context-length=256", "--page-size=16"]
@@ -89,7 +93,7 @@ async def _measure(engine, sealed, stock, seconds):
     async with aiohttp.ClientSession(**limits) as session:
         ours, peer = Client(session, sealed), Client(session, stock)
         found = [await _alone(engine, ours, peer, 30 * seconds)]
-        for name, flood in FLOODS.items():
+        for name, flood in FLOODS[engine].items():
             waits, (stocks,) = await _beside(ours, flood, 7), await _beside(peer, flood, 1)
             found.append(
                 Row(
