@@ -15,10 +15,11 @@ from kvseal_operator.cluster.observe import purges_of
 
 KIND = "SecureInferenceDeployment"
 PATIENCE_SECONDS = 60
-# With every pin, a region and no replica, nothing runs, and no address here is ever used.
+# With every pin, a region, no dry run and no replica, nothing runs, and no address here is used.
 SPEC = {
     "replicas": 0,
     "region": "smoke",
+    "rollout": {"dryRun": False},
     "model": {"uri": "s3://smoke/test", "weightsSha256": "0" * 64, "tokenizerSha256": "0" * 64},
     "engine": {"image": f"smoke.invalid/engine@sha256:{'0' * 64}"},
     "identity": {

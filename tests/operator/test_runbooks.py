@@ -51,7 +51,8 @@ def follow(chat, tmp_path):
     }
 
     def run(section):
-        script = ["bash", "-euo", "pipefail", "-c", SECTIONS[section]]
+        # A runbook would wait for half an hour, and hold up the report of a failure.
+        script = ["timeout", "240", "bash", "-euo", "pipefail", "-c", SECTIONS[section]]
         done = subprocess.run(script, env=env, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout

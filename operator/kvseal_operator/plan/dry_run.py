@@ -40,7 +40,7 @@ def passes_dry_run(plan: Plan, draft: Revision) -> bool:
     else:
         note = f"{state.note}{claim_advice(plan.observed)}".strip()
         doing = f"Job {name_of(job)} is trying the settings on {draft.engine}."
-        plan.wait("DryRun", f"{doing} {note}".strip())
+        plan.wait(state.reason or "DryRun", f"{doing} {note}".strip())
     return False
 
 

@@ -27,6 +27,8 @@ class Failed:
 @dataclass(frozen=True)
 class Running:
     note: str = ""
+    reason: str | None = None
+    """What its pod waits for, as a condition's reason."""
 
 
 State = Reported | Failed | Running
@@ -81,7 +83,7 @@ def _judge(plan: Plan, job: Object, deadline: datetime) -> State:
     note = obstacle.message if obstacle else "" if pod else "It has no pod yet; see its events."
     if plan.now >= deadline:
         return Failed(f"Job {name_of(job)} did not report in time. {note}".strip(), deadline)
-    return Running(note)
+    return Running(note, obstacle.reason if obstacle else None)
 
 
 def by_exits(job: Object, pod: Object) -> Reported | Failed | None:
