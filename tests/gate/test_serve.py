@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from kvseal.cli import main
+from kvseal.provenance.fingerprint import fingerprint
 from kvseal.standalone.state import State
 from tests.gate.family import family, is_running
 from tests.gate.rig import Client
@@ -78,7 +79,11 @@ def test_the_first_use_makes_private_keys_which_later_runs_keep(words):
         assert second.status() == before
     Path("model/model.safetensors").write_bytes(b"other weights")
     with serving(words, "--", "--seed", "1") as third:
-        assert third.status()["revision"] != before["revision"]
+        assert (revision := third.status()["revision"]) != before["revision"]
+    with serving(words, "--draft", "model", "--", "--seed", "1") as drafted:
+        assert f"--draft={Path('model').absolute()}" in drafted.launched["words"]
+        assert drafted.launched["env"]["KVSEAL_DRAFT"] == fingerprint("model").weights
+        assert drafted.status()["revision"] != revision
 
 
 def test_each_engine_has_its_own_launcher_routes_variables_and_revision(words, monkeypatch):

@@ -11,7 +11,7 @@ from tests.conformance.steps import apply, empty, scrubbed
 from tests.support.processes import eventually
 from tests.vllm import pod
 from tests.vllm.models import LIVE, POOL
-from tests.vllm.pod import ONE_PROCESS, STOCK_ROUTES, salt_of, signed, tokens
+from tests.vllm.pod import ONE_PROCESS, STOCK_ROUTES, signed, tokens
 
 pytestmark = [pytest.mark.engine, pytest.mark.wide, pytest.mark.xdist_group("vllm-kinds")]
 
@@ -121,12 +121,11 @@ def test_a_hit_from_the_store_gives_what_computing_afresh_gives(sealed, case, en
     in_engine = sealed.complete(prompt, salt, max_tokens=12)
     empty(sealed, env)
     assert sealed.complete(prompt, signed(env, "stranger")).cached == 0
-    label = salt_of(env, "stored").tenant_label
-    before = sealed.metric("kvseal_prompt_tokens_total", tier="store", tenant=label)
+    before = sealed.metric("kvseal_prompt_tokens_total", tier="store")
     loaded = sealed.complete(prompt, salt, max_tokens=12)
     assert ids(loaded) == ids(fresh)
     assert loaded == (in_engine if case.store else fresh)
-    hits = sealed.metric("kvseal_prompt_tokens_total", tier="store", tenant=label) - before
+    hits = sealed.metric("kvseal_prompt_tokens_total", tier="store") - before
     assert hits == 3 * case.block * case.store
 
 

@@ -104,11 +104,10 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         step, self._step = self._step, Step()
-        drafts = scheduler_output.scheduled_spec_decode_tokens
         for name, tokens in scheduler_output.num_scheduled_tokens.items():
+            # It may count drafts. They come after the prompt, and only that is saved.
             computed = self._requests[name].num_computed_tokens + tokens
-            # Only a prompt is saved, but after drafts a recurrent state stands for more than that.
-            if self._planner.has_unsaved(name, computed) and name not in drafts:
+            if self._planner.has_unsaved(name, computed):
                 tables = self._kv_cache_manager.get_block_ids(name)
                 step.saves += self._planner.save(name, tables, computed, self._checkpoints(name))
         return step

@@ -181,9 +181,6 @@ CONNECTOR = PatchTable(
         "vllm.config:VllmConfig": {
             "num_prefill_lookahead_tokens": "learns by it which tokens a draft's KV depends on",
         },
-        "vllm.v1.core.sched.output:SchedulerOutput": {
-            "scheduled_spec_decode_tokens": "saves nothing in a step that tries drafts",
-        },
         "vllm.v1.core.kv_cache_utils:KVCacheBlock": {
             "block_hash_num_tokens": "learns by it which tokens a recurrent state stands for",
         },
