@@ -18,7 +18,7 @@ class Count(IntEnum):
     AUDITS = 3
     FAILED_AUDITS = 4
     WITNESSED = 5
-    """Steps in which a block of the self-test's held data before it was zeroed."""
+    """Times that the self-test's blocks have been seen to hold data in every part of every pool."""
 
 
 class AckSender(Protocol):

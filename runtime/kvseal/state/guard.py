@@ -39,7 +39,7 @@ class _Answer:
     """What a step found. On a GPU, it is known only once the stream has got that far."""
 
     step: int
-    held_data: list[torch.Tensor] = field(default_factory=list)
+    held_data: list[tuple[Scrubber, torch.Tensor]] = field(default_factory=list)
     still_hold_data: list[torch.Tensor] = field(default_factory=list)
     strays: list[Strays] = field(default_factory=list)
 
@@ -58,9 +58,15 @@ class RankGuard:
         self.device = device.at(places.pop())
         self.scrubbers: dict[str, Scrubber] = {}
         self._owners: dict[str, Owners] = {}
+        # The self-test must see data in each of these, so that it covers every pool.
+        self._parts: dict[str, list[Scrubber]] = {}
+        self._witnessed: set[Scrubber] = set()
         for space in spaces_of(self.specs):
-            layers = {id(one): one for p in pools if p.spec.space == space for one in p.layers}
-            self.scrubbers[space.name] = Scrubber(list(layers.values()), space.size)
+            its = [pool for pool in pools if pool.spec.space == space]
+            layers = {id(one): one for pool in its for one in pool.layers}
+            self.scrubbers[space.name] = whole = Scrubber(list(layers.values()), space.size)
+            parts = [Scrubber(part, space.size) for pool in its for part in pool.parts]
+            self._parts[space.name] = parts or [whole] * bool(layers)
             self._owners[space.name] = Owners(space.size)
         self._lent: dict[str, deque[tuple[list[int], Event]]] = {s: deque() for s in self._owners}
         self._acks = acks
@@ -144,8 +150,8 @@ class RankGuard:
             for blocks, until in lent:
                 if not going.isdisjoint(blocks):
                     self.device.follow(until)
-        if changes.witness:
-            self._answer.held_data.append(scrubber.holds_data(changes.witness))
+        for part in self._parts[space] if changes.witness else ():
+            self._answer.held_data.append((part, part.holds_data(changes.witness)))
         scrubber.zero(changes.scrub)
         if audited:
             self._answer.still_hold_data.append(scrubber.holds_data(audited))
@@ -167,13 +173,21 @@ class RankGuard:
         self._is_unreadable = False
 
     def _post(self, answer: _Answer) -> None:
-        if answer.held_data and any(self.device.download(one).any() for one in answer.held_data):
-            self._acks.count(Count.WITNESSED)
+        if answer.held_data:
+            self._witness(
+                part for part, held in answer.held_data if self.device.download(held).any()
+            )
         for flags in answer.still_hold_data:
             for failed in self.device.download(flags):
                 self._acks.count(Count.FAILED_AUDITS if failed else Count.AUDITS)
         findings = self._findings(answer) if answer.strays else []
         self._acks.post(answer.step, findings)
+
+    def _witness(self, parts: Iterable[Scrubber]) -> None:
+        self._witnessed.update(parts)
+        if len(self._witnessed) == sum(map(len, self._parts.values())):
+            self._witnessed.clear()
+            self._acks.count(Count.WITNESSED)
 
     def _findings(self, answer: _Answer) -> list[Finding]:
         """One for each request and pool: the last, since blocks are given up from the front."""

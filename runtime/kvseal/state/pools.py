@@ -64,6 +64,8 @@ class Pool:
 
     spec: PoolSpec
     layers: Sequence["Tensor"]
+    parts: Sequence[Sequence["Tensor"]] = ()
+    """The layers by what writes them, as a model, its indexer or a draft. By default, all one."""
 
 
 def spaces_of(pools: Iterable[PoolSpec]) -> list[IdSpace]:

@@ -73,7 +73,7 @@ def _judge(core: Core, hits: list[int | None], before: Evidence, after: Evidence
     if core.has_blocks and not _rose(before["checks"], after["checks"]):
         raise Failed("a worker's block table was not checked")
     if core.has_blocks and not _rose(before["witnessed"], after["witnessed"]):
-        raise Failed("the scrubber does not see the KV pool")
+        raise Failed("the scrubber does not see the KV pool, or a part of it")
     if core.caches and hits[-1] == 0:
         if after["crowded_out"] > before["crowded_out"]:
             raise Inconclusive("other requests took its blocks")
