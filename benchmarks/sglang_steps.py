@@ -25,6 +25,7 @@ class Engine(Core):
         args += [f"--{name}={pool}" for name in ("chunked-prefill-size", "max-prefill-tokens")]
         args += ["--disable-overlap-schedule", "--mem-fraction-static=0.5"]
         super().__init__(*args, sealed=sealed)
+        self.scheduler.tp_worker.model_runner.model.forward = self._forward
         self.sequences, self.names = sequences, itertools.count()
         # The least that an exact check of every slot must do: compare the table with a copy.
         self.twins = [bytearray(b"\1") * (4 * sequences * PROMPT) for _ in range(2)]

@@ -11,7 +11,7 @@ from typing import Literal
 from devcluster.setup.cache import CHECKOUT
 
 PAGE = CHECKOUT / "docs" / "models.md"
-ENGINES = {"vLLM": "tests.vllm.models"}
+ENGINES = {"SGLang": "tests.sglang.models", "vLLM": "tests.vllm.models"}
 HEADINGS = ("Models", "Engine", "State", "Served", "With a store", "Tested", "Note")
 TABLE = re.compile(rf"^\| {HEADINGS[0]} \|.*\n(\|.*\n)*", re.MULTILINE)
 

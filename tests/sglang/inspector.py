@@ -16,7 +16,8 @@ def register():
 
     def initialize_and_listen(scheduler):
         initialize(scheduler)
-        Inspector(scheduler, Path(f"{os.environ['INSPECTOR']}.{scheduler.tp_group.rank_in_group}"))
+        rank = scheduler.world_group.rank_in_group
+        Inspector(scheduler, Path(f"{os.environ['INSPECTOR']}.{rank}"))
 
     Scheduler.init_startup_timing_summary = initialize_and_listen
 
@@ -32,14 +33,20 @@ def after(owner, name, then):
     setattr(owner, name, call_and_then)
 
 
+def layers_of(pool):
+    return pool.k_buffer + pool.v_buffer if hasattr(pool, "k_buffer") else pool.kv_buffer
+
+
 class Inspector(Inspection):
     def __init__(self, scheduler, path):
         from sglang.srt.managers.schedule_batch import ScheduleBatch
 
         self.scheduler, self.size, self.plants = scheduler, scheduler.page_size, {}
-        pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-        layers = [layer.unflatten(0, (-1, self.size)) for layer in pool.k_buffer + pool.v_buffer]
-        super().__init__(layers, path)
+        runners, self.decoded = [scheduler.tp_worker.model_runner], set()
+        if scheduler.draft_worker:
+            runners.append(scheduler.draft_worker.draft_worker.draft_runner)
+        layers = [layer for one in runners for layer in layers_of(one.token_to_kv_pool)]
+        super().__init__([layer.unflatten(0, (-1, self.size)) for layer in layers], path)
         after(scheduler, "release_host_resources", self.note_at_stop)
         after(ScheduleBatch, "prepare_for_decode", self.meddle)
         worker = scheduler.model_worker
@@ -48,6 +55,15 @@ class Inspector(Inspection):
     def plant(self, name, block):
         """Put `block` in the row of the next request with `name` in its id."""
         self.plants[name] = block
+
+    def has_decoded(self, name):
+        return any(name in one for one in self.decoded)
+
+    def count_steps(self):
+        return len(self.steps)
+
+    def address(self):
+        return self.scheduler.ipc_channels.recv_from_tokenizer.last_endpoint.decode()
 
     def overlaps(self):
         return self.scheduler.enable_skip_finishing_decode
@@ -64,6 +80,8 @@ class Inspector(Inspection):
                 batch.reqs, batch.out_cache_loc.split(batch.extend_lens), strict=True
             ):
                 self.note_residue(request.rid, set((slots // self.size).tolist()))
+        else:
+            self.decoded.update(request.rid for request in batch.reqs)
         return self.forward(batch, *args, **kwargs)
 
     def meddle(self, batch):

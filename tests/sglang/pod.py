@@ -44,9 +44,10 @@ def inspectable(folder, socket_path, runtime=None):
     )
 
 
-def launcher(socket_path, *args, model=None, adapters=()):
+def launcher(socket_path, *args, model=None, adapters=(), draft=None):
     own = ["--model-dir", model or tiny_model(), "--socket", socket_path]
     own += [f"--adapter={adapter}" for adapter in adapters]
+    own += ["--draft", draft] if draft else []
     return [python(), "-m", "kvseal.engines.sglang", *own, "--", *ENGINE_ARGS, *args]
 
 

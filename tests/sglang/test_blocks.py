@@ -10,6 +10,9 @@ class TestBlocks(Blocks):
     def test_the_first_engine_overlaps_its_steps(self, engine):
         assert engine.inspect("overlaps")
 
+    def test_the_self_test_has_taken_a_step_of_decoding(self, engine):
+        assert engine.inspect("has_decoded", "kvseal-self-test")
+
     def test_host_memory_is_zeroed_after_a_save_and_after_a_load(
         self, engine, env, store, tenant, salt
     ):

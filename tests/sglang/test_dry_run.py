@@ -10,10 +10,12 @@ pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("sglang-dry-run")]
 
 SOUND = {
     "plain": ([], {}),
+    "no use for the store": (["--disable-radix-cache"], {}),
     "tools": (["--tool-call-parser=qwen", "--context-length=4096"], {}),
 }
 FOR_GPUS = {
     "two": (["--tp-size=2", "--kv-cache-dtype=fp8_e4m3", "--attention-backend=fa3"], {}),
+    "hybrid": ([], QWEN3_NEXT),
     "quantized": ([], FP8),
     "other kernel": (["--quantization=gptq_marlin"], GPTQ),
 }
@@ -24,9 +26,8 @@ MISTAKES = {
     "too long": (["--context-length=9000"], {}, "context_length (9000)"),
     "unknown model": ([], {"architectures": ["Novel"], "model_type": "novel"}, "novel"),
     "refused flag": (["--log-requests"], {}, "is refused"),
-    "not with a store": (["--disable-radix-cache"], {}, "the sealed store does not work"),
     "embedding model": (["--is-embedding"], {}, "embedding"),
-    "hybrid model": ([], QWEN3_NEXT, "hybrid model is refused"),
+    "n-grams": (["--speculative-algorithm=NGRAM"], {}, "every tenant's text"),
 }
 
 

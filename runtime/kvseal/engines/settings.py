@@ -36,11 +36,6 @@ NOT_WITH_STORE = "the sealed store does not work with it; serve it without a sto
 
 # Models that are refused, by the names of their repositories.
 ENCODER_DECODERS = {r"whisper": f"an encoder-decoder model: {UNCHECKED}"}
-UNSERVED_MODELS = {
-    r"qwen3-(coder-)?next|qwen3\.5|nemotron-(h|3|nano-.*-v2)|granite-4\.0-h|falcon-h1|lfm[23]"
-    r"|kimi-(linear|k3)|[bjmz]amba": f"a Mamba or hybrid model: {UNCHECKED}",
-    **ENCODER_DECODERS,
-}
 
 
 @dataclass(frozen=True)

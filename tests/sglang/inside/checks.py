@@ -10,7 +10,8 @@ from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.sglang.batching import Batching
 from kvseal.engines.sglang.scheduler import BEAMS
 from kvseal.engines.sglang.tracker import STOPPED
-from tests.sglang.inside.core import ENV, RIGHT, WRONG, tokens
+from tests.sglang.inside.core import ENV, tokens
+from tests.sglang.inside.stand_in import RIGHT, WRONG
 from tests.vllm.mounts import signed
 
 

@@ -1,9 +1,10 @@
-"""The cores that a test can take, one at most: `core`, `stored`, `stock`, `stock_with_hicache`.
+"""The cores that a test can take, one at most: those in CORES.
 
 A process can hold only one, so pytest forks for each, after it has imported SGLang. The tests of a
 core share it, and those that take none share a process too.
 """
 
+import copy
 import functools
 import os
 import sys
@@ -11,20 +12,30 @@ from collections import defaultdict
 from unittest import mock
 
 import pytest
+import torch
+from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.pool_host import base
+from sglang.srt.plugins import load_plugins
 
 from kvseal.engines.sglang.launcher import STORE_ARGS
-from tests.sglang.inside.core import ENV, Core
+from tests.sglang import kernels
+from tests.sglang.inside.architectures import ARCHITECTURES
+from tests.sglang.inside.core import ENV, Core, saved
 
-CORES = {"core", "stored", "stock", "stock_with_hicache"}
+CORES = {"core", "stored", "stock", "stock_with_hicache", "kind", "stock_kind"}
+# The other architectures are wide.
+USUAL = {"GLM-5.3, MTP", "Qwen3.5, MTP"}
 POOL = ["--max-total-tokens=256", "--context-length=256", "--max-running-requests=8"]
 POOL += ["--chunked-prefill-size=32", "--page-size=4"]
+LARGER_POOL = ["--max-total-tokens=768", "--context-length=512", "--max-running-requests=8"]
+LARGER_POOL += ["--chunked-prefill-size=128", "--page-size=16"]
 # The host memory that HiCache sees. Ours must start in a small pod, where a stock one would not.
 FREE_BYTES = {True: 2 << 30, False: 11 << 30}
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "faults: leaves its core with a fault, so it runs last")
+    config.addinivalue_line("markers", "having: is only for the architectures that have these")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,8 +43,11 @@ def pytest_runtestloop(session):
     """Each child goes on to pytest's own loop, with the tests of one core."""
     by_core = defaultdict(list)
     for item in sorted(session.items, key=lambda item: bool(item.get_closest_marker("faults"))):
-        variant = item.callspec.params.get("core") if hasattr(item, "callspec") else None
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        variant = params.get("core"), params.get("architecture")
         by_core[frozenset(CORES.intersection(item.fixturenames)), variant].append(item)
+    for architecture in {architecture for _, (_, architecture) in by_core} - {None}:
+        architecture.register()
     for items in by_core.values():
         sys.stdout.flush()
         if (child := os.fork()) == 0:
@@ -48,6 +62,31 @@ def _made(*args, sealed=True, store=""):
     ENV["KVSEAL_STORE_URL"] = store
     with mock.patch.object(base, "available_host_memory_bytes", return_value=FREE_BYTES[sealed]):
         return Core(*POOL, *args, sealed=sealed)
+
+
+@functools.cache
+def _made_of(architecture, sealed):
+    load_plugins()
+    kernels.register()
+    ENV["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # or a token would not fit
+    args = [*LARGER_POOL, *architecture.args]
+    if architecture.draft:
+        args.append(f"--speculative-draft-model-path={saved(architecture.draft)}")
+    if stores := sealed and architecture.store:
+        args += ["--hicache-ratio=2", *STORE_ARGS]
+    ENV["KVSEAL_STORE_URL"] = "memory://" * stores
+    not_a_cpu = copy.copy(kv_cache_configurator.current_platform)
+    not_a_cpu.is_cpu = lambda: False
+    with (
+        mock.patch.object(base, "available_host_memory_bytes", return_value=FREE_BYTES[sealed]),
+        # SGLang chooses sparse attention's kernels by the GPU, even on a CPU.
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+        # On a CPU it would refuse fp8.
+        mock.patch.object(kv_cache_configurator, "current_platform", not_a_cpu),
+    ):
+        core = Core(*args, sealed=sealed, model=architecture.config)
+    core.grain = architecture.grain
+    return core
 
 
 def _left_empty(core):
@@ -86,3 +125,24 @@ def stock():
 @pytest.fixture
 def stock_with_hicache():
     return _made("--enable-hierarchical-cache", sealed=False)
+
+
+def pytest_generate_tests(metafunc):
+    if "architecture" in metafunc.fixturenames:
+        has = metafunc.definition.get_closest_marker("having")
+        cases = [
+            pytest.param(one, id=name, marks=[] if name in USUAL else [pytest.mark.wide])
+            for name, one in ARCHITECTURES.items()
+            if not has or all(getattr(one, what) for what in has.args)
+        ]
+        metafunc.parametrize("architecture", cases)
+
+
+@pytest.fixture
+def kind(architecture):
+    yield from _left_empty(_made_of(architecture, sealed=True))
+
+
+@pytest.fixture
+def stock_kind(architecture):
+    return _made_of(architecture, sealed=False)

@@ -1,5 +1,7 @@
-"""SGLang's real scheduler and event loops, a step at a time, round a "model" whose KV is its
-tokens. A process can hold only one."""
+"""SGLang's real scheduler and event loops, a step at a time, round a stand-in for a model.
+
+A process can hold only one.
+"""
 
 import array
 import contextlib
@@ -13,8 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+import zmq
 from sglang.srt.managers import io_struct as messages
 from sglang.srt.managers import scheduler as stock
 from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper
@@ -26,11 +27,10 @@ from kvseal.core.pod import Pod
 from kvseal.engines.sglang import process
 from kvseal.engines.sglang.control import TimedCall
 from kvseal.state.snapshot import PolicySnapshot
+from tests.sglang.inside.stand_in import RIGHT, Draft, Hybrid, Model, values_in
 from tests.vllm import mounts
 
 ENV = os.environ
-# What the "model" answers if its row led it to its own KV, and if it did not.
-RIGHT, WRONG = 7, 8
 VOCABULARY = 1 << 16
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -51,19 +51,25 @@ class _Pause(BaseException):
     """Both loops keep their state on the scheduler, so they can be left and entered again."""
 
 
-def settings(*args):
+def saved(config):
     folder = Path(tempfile.mkdtemp())
-    (folder / "config.json").write_text(json.dumps(MODEL))
-    usual = [*json.loads(ENV["DEVICE_ARGS"]), f"--model-path={folder}", "--load-format=dummy"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def settings(*args, model=MODEL):
+    usual = [*json.loads(ENV["DEVICE_ARGS"]), f"--model-path={saved(model)}", "--load-format=dummy"]
     load_plugins()
     made = prepare_server_args([*usual, "--skip-tokenizer-init", "--log-level=warning", *args])
     made.resolve_once()
     return made
 
 
-def _scheduler(args, sealed):
-    chosen = settings(*args, *["--radix-cache-backend=kvseal"] * sealed)
+def _scheduler(args, sealed, model):
+    chosen = settings(*args, *["--radix-cache-backend=kvseal"] * sealed, model=model)
     made = []
+    # If the start fails, the half-made scheduler's sockets would wait for their peers for ever.
+    zmq.Context.term = lambda _: None
 
     def stop_once_made(scheduler):
         made.append(scheduler)
@@ -81,11 +87,16 @@ def _scheduler(args, sealed):
 
 
 class Core:
-    def __init__(self, *args, sealed=True):
-        self.scheduler = scheduler = _scheduler(args, sealed)
+    def __init__(self, *args, sealed=True, model=MODEL):
+        self.scheduler = scheduler = _scheduler(args, sealed, model)
         self.sealed, self.page, self.now = sealed, scheduler.page_size, 0.0
-        pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-        self.kv = [layer.flatten(1) for layer in pool.k_buffer + pool.v_buffer]
+        model = Hybrid if scheduler.req_to_token_pool.mamba_pool else Model
+        self.models = [model(self, scheduler.tp_worker.model_runner)]
+        if speculator := scheduler.draft_worker:
+            self.models.append(Draft(self, speculator.draft_worker.draft_runner, "draft "))
+        self.buffers = {name: its for one in self.models for name, its in one.buffers.items()}
+        self.buffers |= self.models[0].states
+        self.kv = [layer.flatten(0, 1) for layer in self.models[0].layers[:1]]
         self.table = scheduler.req_to_token_pool.req_to_token
         self._inbox, self._turns = [], 0
         self.forget()
@@ -94,7 +105,6 @@ class Core:
         receiver = type(scheduler.request_receiver)
         receiver.recv_requests = lambda *_, **__: self._receive()
         scheduler.maybe_sleep_on_idle = receiver.wait_for_progress = lambda *_: None
-        scheduler.tp_worker.model_runner.model.forward = self._forward
         SenderWrapper.send_output = lambda _, *args: self._take(args[0])
         with contextlib.suppress(_Pause):
             _start_loop(scheduler)
@@ -104,15 +114,17 @@ class Core:
     def forget(self):
         self.prompts, self.requests, self.endings = {}, {}, {}
         self.sent, self.read, self.steps = defaultdict(list), defaultdict(set), []
+        self.found, self.misled = {}, set()
 
     # The API process's part
 
     def add(self, name, prompt, tenant="acme", max_tokens=1, salt=..., priority=0, **sampling):
+        media = sampling.pop("media", None)
         params = SamplingParams(
             max_new_tokens=max_tokens, temperature=0, ignore_eos=True, **sampling
         )
         params.normalize(None)
-        unused = "input_text input_embeds mm_inputs token_type_ids token_ids_logprob"
+        unused = "input_text input_embeds token_type_ids token_ids_logprob"
         self.prompts[name] = list(prompt)
         self._inbox.append(
             messages.TokenizedGenerateReqInput(
@@ -122,6 +134,7 @@ class Core:
                 sampling_params=params,
                 **{"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0},
                 **dict.fromkeys(unused.split()),
+                mm_inputs=media,
                 stream=True,
                 priority=priority if self.scheduler.enable_priority_scheduling else None,
             )
@@ -138,7 +151,10 @@ class Core:
     def tick(self, seconds=0):
         """One turn of the loop, which begins with the heartbeat."""
         self.now += seconds
-        self._inbox.append(messages.SetInternalStateReq(server_args=TimedCall("tick", self.now)))
+        return self.ask("tick")
+
+    def ask(self, call):
+        self._inbox.append(messages.SetInternalStateReq(server_args=TimedCall(call, self.now, [])))
         self.step()
         return self._status
 
@@ -159,23 +175,6 @@ class Core:
                     self.sent[name] += messages.row_output_ids(message, at)
                     if reason := message.finished_reasons[at]:
                         self.endings[name] = reason.get("message", reason["type"])
-
-    # The model's part
-
-    def _forward(self, new_tokens, _, batch, **__):
-        for layer in self.kv:
-            layer[batch.out_cache_loc] = new_tokens[:, None].to(layer.dtype)
-        requests = self.scheduler.cur_batch_for_debug.reqs
-        self.steps.append([request.rid for request in requests])
-        logits = torch.zeros(len(requests), 1 + WRONG)
-        rows = zip(requests, batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
-        for at, (request, row, length) in enumerate(rows):
-            read = self.kv[-1][self.table[row, :length], -1].tolist()
-            wanted = (self.prompts[request.rid] + [RIGHT] * length)[:length]
-            logits[at, RIGHT if read == wanted else WRONG] = 1
-            self.requests[request.rid] = request
-            self.read[request.rid].update(read)
-        return LogitsProcessorOutput(next_token_logits=logits)
 
     # For the tests
 
@@ -213,4 +212,4 @@ class Core:
 
     def held(self):
         """Every value in the pool but zero."""
-        return set(torch.cat(self.kv).unique().tolist()) - {0}
+        return values_in(itertools.chain(*self.buffers.values(), self.models[0].scratch))

@@ -101,7 +101,7 @@ def test_stock_hicache_leaves_a_transfers_kv_in_its_device_staging_buffers(pools
 def test_device_staging_buffers_are_zeroed_after_each_transfer(pools):
     host = HostPool(pools.host)
     for _ in range(2):
-        arrived = host.staging.by_page[host.pages(pools.write_back())].view(torch.float16)
+        arrived = host.stagings[0].by_page[host.pages(pools.write_back())].view(torch.float16)
         assert (arrived == SECRET).all()
         assert not any(buffer.any() for buffer in pools.buffers)
 

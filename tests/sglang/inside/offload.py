@@ -31,7 +31,7 @@ def stalled(core, call):
 
 
 def on_host(core):
-    return bool(core.scheduler._storage.host.staging.by_page.any())
+    return any(staging.by_page.any() for staging in core.scheduler._storage.stagings)
 
 
 def test_immediate_still_saves_a_prompt_and_its_answer(stored):

@@ -1,6 +1,7 @@
 """What is refused at the start, by SGLang's own parser and its own resolved settings."""
 
 import argparse
+import array
 import contextlib
 import gc
 import importlib
@@ -13,11 +14,11 @@ from unittest import mock
 import pytest
 import sglang
 import torch
-import zmq
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
 from sglang.srt.entrypoints.openai import parallel_prompt_encode as prompts
 from sglang.srt.mem_cache import allocation
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoTokenizer
 
@@ -29,6 +30,7 @@ from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 from tests.sglang.inside import core
+from tests.sglang.inside.architectures import DRAFTING
 from tests.sglang.inside.core import tokens
 
 
@@ -62,15 +64,21 @@ def test_a_flag_is_refused_in_all_its_spellings_or_in_none():
 
 
 def test_a_resolved_setting_is_refused_by_name():
-    def judge(*args, store=None):
+    def judge(*args, draft=None):
         settings = resolving_view(core.settings("--load-format=auto", *args))
-        return refusal(resolved.check, settings, SimpleNamespace(store_url=store))
+        launch = SimpleNamespace(model_dir=Path(settings.model_path), draft=draft)
+        return refusal(resolved.check, settings, launch)
 
     assert judge() == judge("--disable-radix-cache") == ""
-    assert "--disable-radix-cache" in judge("--disable-radix-cache", store="redis://")
+    draft = core.saved(core.MODEL)
+    drafting = [*DRAFTING, f"--speculative-draft-model-path={draft}"]
+    assert judge(*drafting, draft=draft) == ""
+    assert "must be measured" in judge(*drafting)
+    assert "needs --speculative-algorithm" in judge(draft=draft)
+    assert "measured weights" in judge(*drafting, "--speculative-draft-load-format=dummy")
     for flag in ("--load-format dummy", "--log-level debug", "--grammar-backend outlines"):
         assert judge(*flag.split()).startswith(f"{flag} is refused")
-    assert judge("--pp-size=2").startswith("--pipeline-parallel-size is refused")
+    assert judge("--pp-size=2") == ""
 
 
 def test_a_model_that_kvseal_cannot_guard_is_refused():
@@ -80,7 +88,10 @@ def test_a_model_that_kvseal_cannot_guard_is_refused():
     assert model() == ""
     assert "embedding" in model(is_generation=False)
     assert "encoder-decoder" in model(is_encoder_decoder=True)
-    assert "Mamba" in refusal(process._radix_cache, SimpleNamespace(is_hybrid_ssm=True))
+    assert "windows" in refusal(process._radix_cache, SimpleNamespace(is_hybrid_swa=True))
+    params = SimpleNamespace(disable=False, enable_mamba_extra_buffer=False)
+    hybrid = SimpleNamespace(is_hybrid_swa=False, is_hybrid_ssm=True, params=params)
+    assert "checkpoints" in refusal(process._radix_cache, hybrid)
 
 
 def test_a_pool_that_may_keep_more_than_kvseal_finds_is_refused(stock):
@@ -111,8 +122,6 @@ def test_the_buffers_that_a_gpus_pool_sets_aside_for_the_store_do_not_stop_the_s
 
 
 def test_sglang_does_not_start_if_our_code_is_missing_from_the_schedulers_process():
-    # The half-made scheduler's sockets would wait for their peers when they are collected.
-    zmq.Context.term = lambda _: None
     with mock.patch.object(core.stock.logger, "error") as said, contextlib.suppress(SystemExit):
         core.Core("--radix-cache-backend=kvseal", sealed=False)
     assert "'kvseal' is not registered" in said.call_args.args[0], said.call_args
@@ -185,7 +194,7 @@ def test_the_name_of_a_page_in_the_store_never_changes():
         SimpleNamespace(ring=Keyring.load(Path(__file__).parents[2] / "golden/keyring.json"))
     )
     salt = "01" + "ab" * 8 + "00" * 7 + "03" + "00" * 7 + "09" + "cd" * 16 + "ef" * 16
-    prompt = SimpleNamespace(raw_token_ids=lambda: range(8))
+    prompt = RadixKey(array.array("q", range(8)))
     names = keys._chain.extend(prompt, keys._chain.seed(None, salt), 4)
     found, (_, fingerprint) = keys.parse(names)
     assert (found.tenant_label, found.generation, found.bucket) == ("ab" * 8, 3, 9)

@@ -9,7 +9,8 @@ from sglang.srt.managers import scheduler
 
 from kvseal import Keyring
 from kvseal.core.policy import TenantPolicy
-from tests.sglang.inside.core import ENV, RIGHT, tokens
+from tests.sglang.inside.core import ENV, tokens
+from tests.sglang.inside.stand_in import RIGHT
 from tests.vllm.mounts import signed
 
 

@@ -157,7 +157,7 @@ class Batching:
         own = [at for at, salt in salts if salt.boundary_digest == self._turns.turn]
         if not own:
             return None
-        part = copy.copy(running)
+        part = _copy(running)
         running.filter_batch(keep_indices=sorted({*range(len(running.reqs))} - {*own}))
         part.filter_batch(keep_indices=own)
         part.prepare_for_decode()
@@ -166,12 +166,20 @@ class Batching:
 
     def launched(self, part: Any) -> None:
         """Count a batch's tokens, and put a turn's part back in the running batch."""
-        self._read_a_prompt = part.forward_mode.is_extend()
+        # With data-parallel attention a decode is run as a prompt if another group reads one.
+        self._read_a_prompt = part.forward_mode.is_extend() and part.decoding_reqs is not part.reqs
         if self._fair.contended:
             tokens = part.extend_lens if self._read_a_prompt else [1] * len(part.reqs)
             self._fair.charge(zip(part.reqs, tokens, strict=True))
         if self._borrowed:
             self._borrowed, rest = False, self._scheduler.running_batch
-            self._scheduler.running_batch = whole = copy.copy(part)
+            self._scheduler.running_batch = whole = _copy(part)
             if not rest.is_empty():
                 whole.merge_batch(rest)
+
+
+def _copy(batch: Any) -> Any:
+    """SGLang filters and merges what a draft has guessed in place."""
+    twin = copy.copy(batch)
+    twin.spec_info = copy.copy(batch.spec_info)
+    return twin

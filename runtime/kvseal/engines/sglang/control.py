@@ -11,10 +11,15 @@ from kvseal.core.pod import Pod
 from kvseal.engines.contract import Call, Failed, PolicySnapshot
 from kvseal.engines.sglang.patches import API_SERVER
 
+# The first comes from the prompt's own step. The second takes a step of decoding.
+ANSWER_TOKENS = 2
+
 
 class TimedCall(NamedTuple):
     call: Call
     now: float
+    slow: list[str]
+    """A pipeline's first stage fills it in for the others: see `Ranks.agree`."""
 
 
 class Control:
@@ -31,7 +36,7 @@ class Control:
 
     async def ask(self, call: Call) -> list[Any]:
         self._send_policy()
-        message = SetInternalStateReq(server_args=TimedCall(call, time.monotonic()))
+        message = SetInternalStateReq(server_args=TimedCall(call, time.monotonic(), []))
         answers = dict(await self._manager.set_internal_state(message))
         return [answers[number] for number in sorted(answers)]
 
@@ -40,7 +45,7 @@ class Control:
             rid=f"kvseal-self-test-{secrets.token_hex(4)}",
             input_ids=list(tokens),
             cache_salt=salt,
-            sampling_params={"max_new_tokens": 1, "temperature": 0},
+            sampling_params={"max_new_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True},
             routed_dp_rank=scheduler,
             log_metrics=False,
         )
@@ -50,6 +55,8 @@ class Control:
             if getattr(error, "status_code", None) == 500:
                 raise Failed("its own request ended in an error") from None
             raise
+        if answer["meta_info"]["completion_tokens"] < ANSWER_TOKENS:
+            raise Failed("its own request ended before a step of decoding")
         return int(answer["meta_info"]["cached_tokens"])
 
     def is_stopping(self, error: Exception) -> bool:

@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from kvseal.core.errors import ConfigError
 from kvseal.engines.launch import dry_run
 from kvseal.engines.launch.dry_run import refusing
 from kvseal.engines.launch.launcher import Launch
 from kvseal.engines.sglang import launcher, patches, resolved
+from kvseal.engines.sglang.environment import ENV
 from kvseal.engines.sglang.settings import SGLANG
 
 
@@ -19,15 +19,21 @@ def judge(launch: Launch) -> None:
 
     load_plugins()
     settings = prepare_server_args(launcher.command_line(launch))
-    resolved.check(resolving_view(settings), launch.pod)
-    dry_run.verify_hooks(patches.API_SERVER, patches.SCHEDULER)
+    resolved.check(resolving_view(settings), launch)
+    dry_run.verify_hooks(
+        patches.API_SERVER,
+        patches.CONTROLLER,
+        patches.SCHEDULER,
+        patches.SPECULATION,
+        patches.HYBRID,
+    )
     dry_run.require_config(launch.model_dir)
     _judge_model(settings, on_its_hardware=is_cpu())
     # SGLang works the rest of its settings out by asking the device.
     if is_cpu():
         with refusing(ValueError, AssertionError):
             settings.resolve_once()
-        resolved.check(resolving_view(settings), launch.pod)
+        resolved.check(resolving_view(settings), launch)
 
 
 def _judge_model(settings: Any, *, on_its_hardware: bool) -> None:
@@ -40,11 +46,6 @@ def _judge_model(settings: Any, *, on_its_hardware: bool) -> None:
         model = ModelConfig.from_server_args(settings)
     resolved.check_model(model)
 
-    from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
-
-    if uses_ssm_state(model):
-        raise ConfigError(f"a Mamba or hybrid model is refused: {resolved.UNCHECKED} its state")
-
 
 if __name__ == "__main__":
-    sys.exit(dry_run.main(SGLANG, launcher.ENV, judge))
+    sys.exit(dry_run.main(SGLANG, ENV, judge))

@@ -12,6 +12,8 @@ ENV = {
     "SGLANG_ENABLE_WAR_BARRIER": "1",
     # A request can rule every token out, and the sampler would then raise for the whole batch.
     "SGLANG_SANITIZE_NAN_LOGITS": "1",
+    # A second tier of media embeddings, which nothing would zero.
+    "SGLANG_VLM_HOST_CACHE_SIZE_MB": "0",
     # A dump would hold every tenant's KV.
     "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
     "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",

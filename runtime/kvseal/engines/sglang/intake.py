@@ -13,6 +13,7 @@ from sglang.srt.entrypoints.openai import parallel_prompt_encode
 from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
 from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.multimodal import media_io
 
 from kvseal.engines.sglang.patches import API_SERVER
 
@@ -24,6 +25,7 @@ def install(adapters: Mapping[str, Path]) -> None:
     API_SERVER.wrap(TokenizerManager, "_create_tokenized_object", _refuse_what_harms_the_scheduler)
     # The time that a cache saves would tell one tenant of another's messages and tools.
     API_SERVER.replace(parallel_prompt_encode, "_SEGMENT_CACHE_MAX_ENTRY_TOKENS", -1)
+    API_SERVER.replace(media_io, "_MAX_MEDIA_URL_REDIRECTS", 0)
     API_SERVER.uncache()
     _limit_patterns()
 

@@ -2,8 +2,10 @@
 
 import json
 
+from kvseal.engines import arguments
 from kvseal.engines.launch import adapters, launcher
 from kvseal.engines.launch.launcher import Launch, Start
+from kvseal.engines.settings import over_one
 from kvseal.engines.sglang.environment import BACKEND, ENV
 from kvseal.engines.sglang.settings import SGLANG
 
@@ -14,6 +16,7 @@ DEFAULTS = [
     # Host memory only stages transfers. SGLang would pin more of it than the GPU has.
     "--hicache-ratio=0.1",
 ]
+UNCACHED = "--disable-radix-cache"
 STORAGE = {
     "backend_name": "kvseal",
     "module_path": "kvseal.engines.sglang.offload.storage",
@@ -39,11 +42,20 @@ def command_line(launch: Launch) -> list[str]:
     return [*DEFAULTS, *_lora_args(launch), *launch.engine_args, *_own_args(launch)]
 
 
+def why_store_is_unused(launch: Launch) -> str | None:
+    options = arguments.parse(launch.engine_args, SGLANG.spellings | {UNCACHED: UNCACHED})
+    if arguments.value_of(options, UNCACHED) is not None:
+        return "prefix caching is off"
+    if over_one(arguments.value_of(options, "--pp-size") or ""):
+        return "the stages of an SGLang pipeline cannot zero a page together before it is loaded"
+    return None
+
+
 def _serve(start: Start) -> None:
     args = command_line(start)
     with SGLANG.hooking("API server"):
         from kvseal.engines.sglang import server
-    server.serve(args, start)
+    server.serve(args, start, why_store_is_unused(start))
 
 
 def _lora_args(launch: Launch) -> list[str]:
@@ -64,12 +76,16 @@ def _own_args(launch: Launch) -> list[str]:
         f"--radix-cache-backend={BACKEND}",
         # Sliding-window layers then use the one pool, which the ledger keeps.
         "--disable-hybrid-swa-memory",
-        # The caches of media and of their embeddings are keyed on content alone.
-        "--disable-multimodal",
+        # That cache is keyed on content alone, and the other transports keep a pool on the GPU.
+        "--mm-preprocess-cache-size-mb=0",
+        "--mm-feature-transport=cpu",
+        "--no-allow-local-media-files",
         "--enable-cache-report",
         "--enable-metrics",
         *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/"),
     ]
-    if launch.pod.store_url:
+    if launch.draft:
+        args.append(f"--speculative-draft-model-path={launch.draft}")
+    if launch.pod.store_url and not why_store_is_unused(launch):
         args += STORE_ARGS
     return args

@@ -9,6 +9,11 @@ MOVES = "tells the ledger which pages are taken and freed"
 IN_TURN = "holds a request until its turn"
 BY_BOUNDARY = "compiles and keeps grammars by boundary"
 APART = "keeps a request that may not cache away from the tree"
+DRAFTED = "zeroes a request's row of it when the request ends"
+NO_PORTS = "joins its processes by Unix sockets, and not by TCP ports"
+IN_ORDER = "has each group take a policy in order with its requests"
+STATES = "checks the slots of recurrent states in it"
+MEDIA = "keeps each request's media apart by it"
 TRIED = "tries each grammar first"
 
 API_SERVER = PatchTable(
@@ -21,7 +26,9 @@ API_SERVER = PatchTable(
         ),
         "sglang.srt.entrypoints.engine": {
             "set_prometheus_multiproc_dir()": "keeps the folder that already has metrics in it",
+            "run_data_parallel_controller_process(...)": "puts its own function in its place",
         },
+        "sglang.srt.server_args": {"attn_dp_enabled_of(cfg)": NO_PORTS},
         "sglang.srt.entrypoints.http_server": {
             "_reserve_http_socket(server_args)": SOCKET,
             "_reserved_sockets(config, reserved_socket)": SOCKET,
@@ -70,9 +77,27 @@ API_SERVER = PatchTable(
             "_endings(...)": UNCACHED,
             "_spells_closer(...)": UNCACHED,
         },
+        "sglang.srt.multimodal.media_io": {
+            "_MAX_MEDIA_URL_REDIRECTS": "follows none: the gate sees only a URL's first host",
+        },
         "jsonschema._keywords": {"re": TIME_LIMIT},
         "jsonschema._legacy_keywords": {"re": TIME_LIMIT},
         "jsonschema._utils": {"re": TIME_LIMIT},
+    },
+)
+
+CONTROLLER = PatchTable(
+    "SGLang",
+    {
+        "sglang.srt.managers.data_parallel_controller:DataParallelController": {
+            "launch_dp_attention_schedulers(self, server_args, port_args)": NO_PORTS,
+            "workers": NO_PORTS,
+            "send_control_message(self, obj)": IN_ORDER,
+            "send_to_all_workers(self, obj)": IN_ORDER,
+        },
+        "sglang.srt.server_args:PortArgs": {
+            "init_new(server_args, dp_rank, worker_ports)": NO_PORTS
+        },
     },
 )
 
@@ -93,6 +118,7 @@ SCHEDULER = PatchTable(
             "_create_generation_req(self, ...)": "verifies the salt",
             "_add_request_to_queue(self, req, ...)": "refuses a request with no valid salt",
             "_reject_bad_request(self, req, error_msg)": "refuses requests with it",
+            "get_next_batch_to_run(self, running_batch, last_batch)": "merges no turn's part twice",
             "get_new_batch_prefill(self, running_batch)": "begins a turn",
             "get_num_allocatable_reqs(self, running_bs, ...)": FAIR,
             "can_schedule_lora_req(self, req, running_loras)": FAIR,
@@ -103,7 +129,14 @@ SCHEDULER = PatchTable(
             "run_batch(self, batch, ...)": "checks the step, and carries out its plan",
             "process_batch_result(self, batch, result)": "confirms the step first",
             "on_idle(self)": "zeroes pages on an idle engine",
+            "maybe_sleep_on_idle(self)": "keeps a group awake while groups take turns",
+            "increment_scheduler_iterations(self)": "has groups take turns by it",
+            "prefill_delayer": "answers it for a group that reads no prompt",
+            "running_mbs": "puts a turn's part back in its micro-batch",
             "is_mixed_chunk": "turns it off in a boundary's turn",
+        },
+        "sglang.srt.managers.scheduler:SchedulerRequestReceiver": {
+            "_split_work_and_control_reqs(self, recv_reqs)": IN_ORDER,
         },
         "sglang.srt.managers.scheduler:SchedulePlanner": {
             "calc_priority(self, ...)": "puts the waiting requests in a fair order",
@@ -133,6 +166,12 @@ SCHEDULER = PatchTable(
             "skip_radix_cache_insert": APART,
             "to_finish": "ends a request whose grammar is too slow",
         },
+        "sglang.srt.managers.req_types:MultimodalDataItem": {"identity": MEDIA, "cache_key": MEDIA},
+        "sglang.srt.managers.mm_schedule": {"embedding_cache": MEDIA},
+        "sglang.srt.mem_cache.multimodal_cache:MultiModalStaticCache": {
+            "mm_cache": MEDIA,
+            "free(self, mm_hash, mm_embedding_allocator)": MEDIA,
+        },
         "sglang.srt.mem_cache.allocator:TokenToKVPoolAllocator": {
             "alloc(self, need_size)": MOVES,
             "free(self, free_index)": MOVES,
@@ -142,6 +181,10 @@ SCHEDULER = PatchTable(
             "alloc_extend(self, ...)": MOVES,
             "alloc_decode(self, ...)": MOVES,
             "_release_page_ids(self, *page_ids)": MOVES,
+        },
+        "sglang.srt.mem_cache.allocator.mamba:MambaSlotAllocator": {
+            "_do_alloc(self, need_size)": MOVES,
+            "free(self, free_index, ...)": MOVES,
         },
         "sglang.srt.mem_cache.memory_pool:ReqToTokenPool": {"free(self, req)": "ends its ticket"},
         "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool": {
@@ -179,6 +222,43 @@ SCHEDULER = PatchTable(
     },
 )
 
+SPECULATION = PatchTable(
+    "SGLang",
+    {
+        "sglang.srt.managers.overlap_utils:FutureMap": {
+            "flush_deferred_relay(self)": "has a row written before it is zeroed",
+            **dict.fromkeys(("hidden_states_buf", "topk_p_buf", "topk_index_buf"), DRAFTED),
+            **dict.fromkeys(("draft_probs_buf", "dsa_topk_indices_buf"), DRAFTED),
+        },
+        "sglang.srt.managers.req:ReqKvInfo": {
+            "kv_allocated_len": "checks a row as far as a draft may write in it",
+        },
+    },
+)
+
+HYBRID = PatchTable(
+    "SGLang",
+    {
+        "sglang.srt.mem_cache.memory_pool:HybridReqToTokenPool": {
+            "set_mamba_ping_pong_slot(self, req, idx, value)": "has the new slot claimed",
+            "req_index_to_mamba_index_mapping": STATES,
+            "req_index_to_mamba_ping_pong_track_buffer_mapping": STATES,
+        },
+        "sglang.srt.managers.req:ReqKvInfo": dict.fromkeys(
+            ("mamba_pool_idx", "mamba_ping_pong_track_buffer"), STATES
+        ),
+        "sglang.srt.managers.schedule_batch:ScheduleBatch": {
+            **dict.fromkeys(("mamba_cow_src_indices", "mamba_cow_dst_indices"), STATES),
+            **dict.fromkeys(
+                ("mamba_clear_indices", "mamba_track_indices", "decoding_reqs"), STATES
+            ),
+        },
+        "sglang.srt.mem_cache.unified_cache.components.mamba:MambaComponent": {
+            "commit_insert_component_data(self, node, ...)": "learns which node has a new state",
+        },
+    },
+)
+
 STORE = PatchTable(
     "SGLang",
     {
@@ -194,6 +274,7 @@ STORE = PatchTable(
         },
         "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache": {
             "_handle_prefetch_result(self, operation)": "has a rejected entry saved again",
+            "sidecar_pool_specs": "learns which pools go by another's pages",
         },
         "sglang.srt.mem_cache.pool_host.base:HostKVCache": {
             "alloc(self, need_size)": "waits until a staging page is zero",
@@ -201,8 +282,13 @@ STORE = PatchTable(
             "backup_from_device_all_layer(self, ...)": "zeroes the device's buffers after it",
         },
         "sglang.srt.mem_cache.hicache_storage:HiCacheStorage": {
-            "register_mem_pool_host(self, mem_pool_host)": "stages pages in that pool",
+            "register_mem_pool_host(self, mem_pool_host)": "finds the host's pools itself",
+            "register_mem_host_pool_v2(self, host_pool, host_pool_name)": "finds the others itself",
+            "requires_rank_local_backup": "chooses for each pool which ranks write it",
             "batch_exists(self, keys, extra_info)": "looks pages up",
+            "batch_exists_v2(self, keys, pool_transfers, extra_info)": "looks up all their pools",
+            "batch_get_v2(self, transfers, extra_info)": "opens the other pools' pages",
+            "batch_set_v2(self, transfers, extra_info)": "seals the other pools' pages",
             "batch_get_v1(self, keys, host_indices, extra_info)": "opens pages",
             "batch_set_v1(self, keys, host_indices, extra_info)": "seals pages",
             "exists(self, key)": "looks a page up",

@@ -43,8 +43,14 @@ def _radix_cache(context: Any) -> Any:
 
     from kvseal.engines.sglang.offload import keys
 
-    if context.is_hybrid_ssm or context.is_hybrid_swa:
-        raise ConfigError(f"a Mamba or hybrid model is refused: {UNCHECKED} its state")
+    if context.is_hybrid_swa:
+        raise ConfigError(f"a model that must have a pool for windows is refused: {UNCHECKED} it")
+    if context.is_hybrid_ssm and not (
+        context.params.disable or context.params.enable_mamba_extra_buffer
+    ):
+        raise ConfigError(
+            f"this hybrid model is refused: {UNCHECKED} its checkpoints; add --disable-radix-cache"
+        )
     SCHEDULER.replace(context.params, "tree_core_backend", "python")
     if context.enable_hierarchical_cache:
         keys.install(context.server_args)

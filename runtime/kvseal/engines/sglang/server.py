@@ -27,7 +27,7 @@ from kvseal.engines.grammars.middleware import GrammarTrials
 from kvseal.engines.launch import fatal
 from kvseal.engines.launch.launcher import Start
 from kvseal.engines.patches import nothing
-from kvseal.engines.sglang import intake, process, redaction, resolved, trials, usage
+from kvseal.engines.sglang import data_parallel, intake, process, redaction, resolved, trials, usage
 from kvseal.engines.sglang.control import Control
 from kvseal.engines.sglang.environment import RENDEZVOUS
 from kvseal.engines.sglang.patches import API_SERVER
@@ -50,16 +50,17 @@ class Admission(admission.Admission):
         return await super().__call__(scope, receive, send)
 
 
-def serve(args: Sequence[str], start: Start) -> None:
+def serve(args: Sequence[str], start: Start, store_unused: str | None) -> None:
     SGLANG.warn_if_untested(sglang.__version__)
     load_plugins()
     settings = prepare_server_args(list(args))
     with SGLANG.hooking("API server"):
         API_SERVER.verify()
         settings.resolve_once()
-        resolved.check(resolving_view(settings), start.pod)
+        resolved.check(resolving_view(settings), start)
         _listen_on(start.socket_path)
-        _guard(start)
+        data_parallel.install_in_server(engine)
+        _guard(start, store_unused)
         intake.install(start.adapters)
         trials.install()
         API_SERVER.wrap(TokenizerManager, "_init_req_state", usage.init_metered)
@@ -105,7 +106,7 @@ def _manager() -> Any:
     return http_server.get_global_state().tokenizer_manager
 
 
-def _guard(start: Start) -> None:
+def _guard(start: Start, store_unused: str | None) -> None:
     app = http_server.app
     app.state.kvseal = None
     # The last is the outermost.
@@ -119,7 +120,8 @@ def _guard(start: Start) -> None:
             manager = _manager()
             with fatal.recording(), SGLANG.hooking("API server"):
                 start.verification.finish()
-                app.state.kvseal = Watch(Control(manager, start.pod), start.pod, start.verification)
+                control, checks = Control(manager, start.pod), start.verification
+                app.state.kvseal = Watch(control, start.pod, checks, store_unused=store_unused)
                 API_SERVER.replace(manager, "server_status", ServerStatus.Up)
                 await manager.freeze_gc()
             # Not before, or it would hide why a start failed.

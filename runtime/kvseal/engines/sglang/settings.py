@@ -13,6 +13,10 @@ LOAD_FORMATS = {
     *("bitsandbytes", "sharded_state", "runai_streamer"),
 }
 
+# Each has one draft model, whose KV goes by the model's own pages.
+SPECULATION = ("eagle", "eagle3", "nextn", "standalone")
+NGRAMS = "it drafts from one store of every tenant's text, so its speed would give that away"
+
 REFUSED_FLAGS = by_reason({
     settings.CONFIG_FILE: "--config",
     settings.SERVED_NAME: "--served-model-name",
@@ -22,6 +26,9 @@ REFUSED_FLAGS = by_reason({
         --checkpoint-engine-wait-weights-before-ready --modelopt-checkpoint-restore-path
         --remote-instance-weight-loader-start-seed-via-transfer-engine
     """,
+    settings.UNMEASURED_DRAFT: """
+        --speculative-draft-model-path --decrypted-draft-config-file
+    """,
     settings.ADAPTERS: "--enable-lora --lora-paths",
     settings.SOCKET: """
         --host --port --api-key --admin-api-key --ssl-certfile --ssl-keyfile --enable-ssl-refresh
@@ -30,7 +37,7 @@ REFUSED_FLAGS = by_reason({
     settings.ONE_SERVER: "--tokenizer-worker-num --use-ray",
     settings.ONE_POD: """
         --nnodes --node-rank --dist-init-addr --nccl-init-addr --encoder-only --language-only
-        --elastic-ep-backend
+        --elastic-ep-backend --decoupled-spec-role
     """,
     settings.HOOK: "--radix-cache-backend --warmups",
     settings.UNSEALED: """
@@ -44,7 +51,7 @@ REFUSED_FLAGS = by_reason({
     settings.EVENTS: "--kv-events-config",
     settings.SHARED: """
         --enable-response-store --enable-session-radix-cache --enable-streaming-session
-        --enable-multimodal --enable-mm-global-cache
+        --enable-mm-global-cache --enable-prefix-mm-cache --trust-mm-content-hashes
     """,
     settings.LOGS: """
         --log-requests --crash-dump-folder --export-metrics-to-file
@@ -56,8 +63,9 @@ REFUSED_FLAGS = by_reason({
         --enable-custom-logit-processor --trust-request-chat-template
     """,
     settings.UNCHECKED: """
-        --speculative-algorithm --dllm-algorithm --enable-unified-memory --enable-memory-saver
+        --enable-multi-layer-eagle --dllm-algorithm --enable-unified-memory --enable-memory-saver
         --enable-page-major-kv-layout --enable-kv-cache-sharding --enable-prefill-cp --kv-canary
+        --enable-int8-mamba-checkpoint --enable-linear-replayssm --enable-linear-replayssm-spec
         --enable-return-routed-experts --enable-return-indexer-topk
     """,
 })  # fmt: skip
@@ -67,22 +75,27 @@ REFUSED_ENV = by_reason({
     settings.SOCKET: "SGLANG_GRPC_PORT",
     settings.ONE_SERVER: "SGLANG_RUST_SERVER",
     settings.UNSEALED: "SGLANG_CUDA_COREDUMP",
+    settings.UNCHECKED: "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
     settings.LOGS: "DUMPER_ENABLE DUMPER_SERVER_PORT",
     settings.TOOLS: "EXA_API_KEY",
 })  # fmt: skip
 
 REFUSED_VALUES = (
     RefusedValue("--load-format", other_than(*LOAD_FORMATS), settings.OTHER_WEIGHTS),
+    RefusedValue(
+        "--speculative-draft-load-format", other_than(*LOAD_FORMATS), settings.OTHER_WEIGHTS
+    ),
+    RefusedValue("--speculative-algorithm", one_of("ngram"), NGRAMS),
+    RefusedValue("--speculative-algorithm", other_than("ngram", *SPECULATION), settings.UNCHECKED),
+    RefusedValue(
+        "--mamba-radix-cache-strategy", other_than("auto", "extra_buffer"), settings.UNCHECKED
+    ),
     RefusedValue("--log-level", one_of("debug"), "SGLang then logs prompts and outputs"),
     RefusedValue("--grammar-backend", one_of("outlines"), "all tenants would share its cache"),
     RefusedValue("--is-embedding", given, "SGLang takes no salt for an embedding model"),
-    RefusedValue("--pp-size", over_one, settings.UNCHECKED),
-    RefusedValue("--attn-dp-size", over_one, settings.UNCHECKED),
     RefusedValue("--attn-cp-size", over_one, settings.UNCHECKED),
     RefusedValue("--dcp-size", over_one, settings.UNCHECKED),
 )
-
-REFUSED_WITH_STORE = (RefusedValue("--disable-radix-cache", given, settings.NOT_WITH_STORE),)
 
 SGLANG = settings.EngineType(
     name="SGLang",
@@ -90,14 +103,14 @@ SGLANG = settings.EngineType(
     refused_flags=REFUSED_FLAGS,
     refused_env=REFUSED_ENV,
     refused_values=REFUSED_VALUES,
-    refused_with_store=REFUSED_WITH_STORE,
+    refused_with_store=(),
     unserved_models={
-        **settings.UNSERVED_MODELS,
-        r"deepseek-v(3\.2|4)|glm-5": f"a model with sparse attention: {settings.UNCHECKED}",
+        **settings.ENCODER_DECODERS,
+        r"deepseek-v4": f"a model with compressed attention: {settings.UNCHECKED}",
     },
     removed_flags={
         "--disable-cuda-graph": "use --disable-decode-cuda-graph and --disable-prefill-cuda-graph",
-        "--enable-dp-attention": "it is now --attn-dp-size, which is refused",
+        "--enable-dp-attention": "use --attn-dp-size N in place of it and of --dp-size N",
         "--enable-flashinfer-allreduce-fusion": "use --flashinfer-allreduce-fusion-backend=auto",
         "--disable-fast-image-processor": "leave it out",
         "--disable-outlines-disk-cache": "leave it out",
@@ -105,10 +118,10 @@ SGLANG = settings.EngineType(
     },
     aliases={
         "--attention-context-parallel-size": "--attn-cp-size",
-        "--attention-data-parallel-size": "--attn-dp-size",
         "--data-parallel-size": "--dp-size",
         "--decode-context-parallel-size": "--dcp-size",
         "--pipeline-parallel-size": "--pp-size",
+        "--speculative-draft-model": "--speculative-draft-model-path",
         "--tensor-parallel-size": "--tp-size",
     },
     gpu_flags=("--tp-size", "--pp-size", "--dp-size"),

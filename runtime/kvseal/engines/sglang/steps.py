@@ -6,22 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvseal.engines.contract import FileAcks, Numbers, RankAcks, SlotGuard, Slots, StepPlan
+from kvseal.engines.contract import Numbers, SlotGuard, StepPlan
 from kvseal.engines.launch import fatal
 from kvseal.engines.sglang.tracker import PoolTracker
-
-# Two batches in flight, a scrub before each one's load, and as many again on a rank that is ahead.
-MOST_STEPS = 16
-
-
-def shared_acks(group: Any, rows: int) -> RankAcks:
-    # A request has at most one finding for what it reads, and one for what it writes.
-    made = None if group.rank_in_group else FileAcks(group.world_size, MOST_STEPS, 2 * rows)
-    acks: RankAcks = group.broadcast_object(made)
-    group.barrier()
-    if made:
-        made.joined()
-    return acks
 
 
 class Steps:
@@ -39,21 +26,13 @@ class Steps:
         guard.zero_all()
 
     def check(self, batch: Any) -> None:
-        tracker, lengths, sound = self._tracker, batch.seq_lens_cpu.numpy(), []
-        tracker.settle()
-        if is_extend := batch.forward_mode.is_extend():
-            sound = [tracker.start(one) for one in batch.reqs if one.kvseal.ticket is None]
-        new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
-        if not all([*sound, tracker.claim(batch, lengths, new_tokens)]):
-            tracker.settle()
-        if is_extend or batch.reqs != self._requests:
+        slots = self._tracker.prepare(batch)
+        if batch.forward_mode.is_extend() or batch.reqs != self._requests:
             tickets = [request.kvseal.ticket for request in batch.reqs]
             rows = [[one.number for one in tickets], [one.owner.number for one in tickets]]
-            self._requests, self._numbers = batch.reqs[:], np.array(rows)
-        table = batch.req_to_token_pool.req_to_token
-        slots = Slots(lengths, new_tokens, table, batch.req_pool_indices, batch.out_cache_loc)
+            self._requests, self._numbers = batch.reqs[:], np.array(rows, dtype=np.int64)
         with self._begun(self._supervisor.plan_step(one.kvseal.ticket for one in batch.reqs)):
-            self.guard.check(self._numbers[0], self._numbers[1], [slots])
+            self.guard.check(self._numbers[0], self._numbers[1], slots)
 
     def confirm(self) -> None:
         with fatal.recording():

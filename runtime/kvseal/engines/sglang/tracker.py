@@ -4,18 +4,29 @@ SGLang keeps page numbers on the device, where each read is a wait. So the hooks
 happens, and the notes are read together, once a step.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from http import HTTPStatus
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.managers.req_types import FINISH_ABORT
 
-from kvseal.engines.contract import NULL_BLOCK, Numbers, PoolSpec, RankAcks, Supervisor, Ticket
+from kvseal.engines.contract import (
+    Numbers,
+    PoolSpec,
+    RankAcks,
+    Slots,
+    Supervisor,
+    Ticket,
+)
 from kvseal.engines.sglang import requests
+from kvseal.engines.sglang.free_list import FreeList
 from kvseal.engines.sglang.patches import SCHEDULER
-from kvseal.engines.sglang.pool import SPACE
-from kvseal.engines.sglang.tree import Tree
+from kvseal.engines.sglang.pool import SPACE, STATES
+from kvseal.engines.sglang.states import States
+from kvseal.engines.sglang.tree import Tree, shortest_hit
 
 STOPPED = "kvseal stopped the request"
 
@@ -23,24 +34,35 @@ STOPPED = "kvseal stopped the request"
 class PoolTracker:
     """The supervisor's `SchedulerHooks`. A block is a page."""
 
-    def __init__(self, scheduler: Any, spec: PoolSpec, acks: RankAcks, **settings: Any) -> None:
-        self._scheduler, self._spec = scheduler, spec
-        self._allocator = allocator = scheduler.token_to_kv_pool_allocator
-        hit = 0 if scheduler.disable_radix_cache else spec.block_size
-        self.supervisor = Supervisor(self, [spec], acks, hit_tokens=hit, **settings)
-        self._pages = self.supervisor.ledger.spaces[SPACE]
-        self.tree = Tree(scheduler.tree_cache, self._pages, self._live)
-        self._moves: list[tuple[bool, torch.Tensor]] = []  # whether they were taken, and which
+    def __init__(
+        self, scheduler: Any, specs: Sequence[PoolSpec], acks: RankAcks, **settings: Any
+    ) -> None:
+        self._scheduler = scheduler
+        self._spec = specs[0]
+        self._drafts = not scheduler.spec_algorithm.is_none()
+        hit = 0 if scheduler.disable_radix_cache else shortest_hit(scheduler.tree_cache)
+        self.supervisor = supervisor = Supervisor(self, specs, acks, hit_tokens=hit, **settings)
+        self._pages = supervisor.ledger.spaces[SPACE]
+        self.tree = Tree(scheduler.tree_cache, supervisor.ledger.spaces, self._live)
         self._ended: list[tuple[Ticket, Any]] = []  # with why, or None if it was retracted
-        self._paged = spec.block_size > 1
-        self._gives_back = "_release_page_ids" if self._paged else "free"
-        for name in ("alloc", "alloc_extend", "alloc_decode", self._gives_back):
-            SCHEDULER.wrap(allocator, name, self._note_moves)
-        SCHEDULER.wrap(scheduler.req_to_token_pool, "free", self._end_ticket)
+        rows, allocators = (
+            scheduler.req_to_token_pool,
+            {SPACE: scheduler.token_to_kv_pool_allocator},
+        )
+        self._states = None
+        if STATES in supervisor.ledger.spaces:
+            self._states = States(rows, supervisor, drafts=self._drafts)
+            allocators[STATES] = rows.mamba_allocator
+        self._free = {
+            space: FreeList(one, supervisor, space, self.tree.forget)
+            for space, one in allocators.items()
+        }
+        SCHEDULER.wrap(rows, "free", self._end_ticket)
 
     @property
     def unsettled(self) -> bool:
-        return bool(self._moves or self._ended or self.tree.touched)
+        moved = any(free.moves for free in self._free.values())
+        return bool(moved or self._ended or self.tree.touched)
 
     def settle(self) -> None:
         """Read the notes. Call it between SGLang's calls, before and after using the supervisor."""
@@ -56,16 +78,42 @@ class PoolTracker:
             self.read_moves()
 
     def read_moves(self) -> None:
-        moves, self._moves = self._moves, []
-        for taken, numbers in moves:
-            pages = numbers.tolist()
-            if taken:
-                self._pages.allocate(pages)
-            else:
-                self._pages.allocate(self.tree.forget(pages))
-                self._pages.release(dict.fromkeys(pages, False))
+        for free in self._free.values():
+            free.read()
 
-    def start(self, request: Any) -> bool:
+    def note_loads(self, loads: Sequence[Any]) -> None:
+        self.read_moves()
+        if self._states:
+            self._states.note_loads(loads)
+
+    def prepare(self, batch: Any) -> list[Slots]:
+        """Claim what a batch is about to use, and say what that is in each pool."""
+        self.settle()
+        sound = []
+        if is_extend := batch.forward_mode.is_extend():
+            sound = [self._start(one) for one in batch.reqs if one.kvseal.ticket is None]
+        table, rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices
+        destinations = batch.out_cache_loc
+        if self._drafts:
+            # Only the device knows how many guesses were right, so a row counts to its very end.
+            lengths = np.array([one.kv.kv_allocated_len for one in batch.reqs], dtype=np.int64)
+            new_tokens = np.array(batch.extend_lens) if is_extend else np.zeros_like(lengths)
+            if not is_extend:  # the kernels take them from the row
+                destinations = rows[:0]
+            sound.append(self._claim_rows(batch.reqs, table, lengths))
+        else:
+            lengths = batch.seq_lens_cpu.numpy()
+            new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
+            sound.append(self._claim(batch, lengths, new_tokens))
+        used = [Slots(lengths, new_tokens, table, rows, destinations)]
+        if self._states:
+            sound.append(self._states.claim(batch))
+            used += self._states.slots(batch)
+        if not all(sound):
+            self.settle()
+        return used
+
+    def _start(self, request: Any) -> bool:
         """Give a request its ticket, and claim the prefix that the tree has found for it."""
         own, size = request.kvseal, self._spec.block_size
         own.ticket = ticket = self.supervisor.admit(request.rid, own.holder, request)
@@ -77,11 +125,12 @@ class PoolTracker:
             self.supervisor.count_prompt(ticket, len(request.origin_input_ids), *hits)
         row = self._scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
         prefix = [slot // size for slot in row[: request.prefix_len : size].tolist()]
+        own.claimed, own.has_new_states = len(prefix), True
         if sound := self.supervisor.claim(SPACE, [(ticket, prefix)]):
             self._pages.share(prefix)
         return sound
 
-    def claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers) -> bool:
+    def _claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers) -> bool:
         """Claim the pages that this step's tokens are the first to be written in."""
         size, slots = self._spec.block_size, batch.out_cache_loc
         skipped = (new_tokens - lengths) % size
@@ -93,17 +142,30 @@ class PoolTracker:
         claims = [(batch.reqs[at].kvseal.ticket, pages[a:b:size]) for at, a, b in runs]
         return self.supervisor.claim(SPACE, claims)
 
+    def _claim_rows(self, batch: list[Any], table: torch.Tensor, lengths: Numbers) -> bool:
+        """Claim the pages that each row has gained since its last step."""
+        size, gains = self._spec.block_size, []
+        for request, pages in zip(batch, (-(-lengths // size)).tolist(), strict=True):
+            own = request.kvseal
+            if own.claimed < pages:
+                row = table[request.kv.req_pool_idx]
+                gains.append((own.ticket, row[own.claimed * size : pages * size : size]))
+            own.claimed = pages
+        if not gains:
+            return True
+        gained = iter((torch.cat([slots for _, slots in gains]) // size).tolist())
+        claims = [(ticket, list(itertools.islice(gained, len(slots)))) for ticket, slots in gains]
+        return self.supervisor.claim(SPACE, claims)
+
     def free_orphans(self) -> None:
         """With no request running, free each page that is neither free nor in the tree."""
-        free = self._allocator.free_pages
-        if lost := {*range(1, self._spec.space.size)}.difference(free.tolist(), self.tree):
-            getattr(self._allocator, self._gives_back)(free.new_tensor(sorted(lost)))
-            self.read_moves()
+        self._free[SPACE].free_all_but(self._spec.space.size, self.tree.nodes[SPACE])
+        self.read_moves()
 
     # What the supervisor asks
 
     def unindex(self, space: str, blocks: Collection[int]) -> None:
-        self.tree.unindex(blocks)
+        self.tree.unindex(space, blocks)
 
     def spoiled_by(self, ticket: Ticket) -> Mapping[str, list[int]]:
         """All that it wrote: a long prompt's chunk is in the tree before its check is read."""
@@ -125,19 +187,6 @@ class PoolTracker:
 
     def _live(self) -> Iterator[Any]:
         return requests.live(self._scheduler)
-
-    def _note_moves(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Note how the free list's end changes. A page from elsewhere in it fails its claim."""
-        before = self._allocator.free_pages
-        result = call(*args, **kwargs)
-        after = self._allocator.free_pages
-        if self.supervisor.violated:  # rows and nodes may since name the null page
-            after = self._allocator.free_pages = after[after != NULL_BLOCK]
-        if (taken := before.numel() - after.numel()) > 0:
-            self._moves.append((True, before[:taken]))
-        elif taken:
-            self._moves.append((False, after[:-taken] if self._paged else after[taken:]))
-        return result
 
     def _end_ticket(self, free_row: Callable[[Any], None], req: Any) -> None:
         free_row(req)

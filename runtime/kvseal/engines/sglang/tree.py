@@ -5,15 +5,16 @@ between calls, when `settle` looks at the nodes that were touched.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
+from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE, ComponentType
 
 from kvseal.engines.contract import BlockLedger
 from kvseal.engines.patches import nothing
-from kvseal.engines.sglang.patches import SCHEDULER
+from kvseal.engines.sglang.patches import HYBRID, SCHEDULER
+from kvseal.engines.sglang.pool import SPACE, STATES
 
 Node = Any
 
@@ -25,36 +26,48 @@ class _Span:
     pages: list[int]
     idle: bool = False
     withdrawn: bool = False
+    states: list[int] = field(default_factory=list)
+    """The recurrent state at its end, if it has one. It is in use whenever the node is."""
+
+
+def shortest_hit(cache: Any) -> int:
+    """In tokens. A draft's KV for a token depends on the next one, so that must match too."""
+    if recurrent := cache.components.get(ComponentType.MAMBA):
+        return int(recurrent.mamba_checkpoint_grid)
+    return int(cache.page_size + cache.tree_core.is_eagle)
 
 
 class Tree:
     def __init__(
-        self, cache: Any, ledger: BlockLedger, requests: Callable[[], Iterable[Any]]
+        self, cache: Any, ledgers: Mapping[str, BlockLedger], requests: Callable[[], Iterable[Any]]
     ) -> None:
         self._cache, self._core = cache, cache.tree_core
         self._page_size: int = cache.page_size
-        self._ledger, self._requests = ledger, requests
+        self._ledgers, self._requests = ledgers, requests
         self._spans: dict[Node, _Span] = {}
-        self._nodes: dict[int, Node] = {}
+        self.nodes: dict[str, dict[int, Node]] = {space: {} for space in ledgers}
         # Dicts, because every rank must go through them in the same order.
         self.touched: dict[Node, None] = {}
         self._going: dict[Node, None] = {}
         SCHEDULER.wrap(self._core, "_update_evictable_leaf_sets", self._note)
         SCHEDULER.wrap(self._core, "_split_node", self._split_span)
         SCHEDULER.replace(cache, "pretty_print", nothing)
+        self._recurrent = cache.components.get(ComponentType.MAMBA)
+        if self._recurrent:
+            HYBRID.wrap(self._recurrent, "commit_insert_component_data", self._note)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._nodes)
-
-    def unindex(self, pages: Collection[int]) -> None:
+    def unindex(self, space: str, blocks: Collection[int]) -> None:
         """Mark their nodes to go. `sweep` must follow before SGLang next looks a prefix up."""
-        self._going |= dict.fromkeys(filter(None, map(self._nodes.get, pages)))
+        self._going |= dict.fromkeys(filter(None, map(self.nodes[space].get, blocks)))
 
-    def forget(self, pages: list[int]) -> list[int]:
-        """Forget pages that were freed. Returns the ones that the tree had."""
-        had = list(filter(self._nodes.__contains__, pages))
-        for node in set(map(self._nodes.pop, had)):
-            self._spans.pop(node, None)
+    def forget(self, space: str, blocks: list[int]) -> list[int]:
+        """Forget what was freed. Returns those that the tree had. A node may outlive its state."""
+        had = list(filter(self.nodes[space].__contains__, blocks))
+        for node in set(map(self.nodes[space].pop, had)):
+            if space == SPACE:
+                self._spans.pop(node, None)
+            elif span := self._spans.get(node):
+                span.states = []
         return had
 
     def settle(self) -> None:
@@ -87,17 +100,30 @@ class Tree:
 
     def _follow(self, node: Node) -> None:
         data = node.component_data[BASE_COMPONENT_TYPE]
-        if (span := self._spans.get(node)) is None:
+        if is_new := node not in self._spans:
             size = self._page_size
-            span = self._spans[node] = _Span([slot // size for slot in data.value[::size].tolist()])
-            self._nodes |= dict.fromkeys(span.pages, node)
-        if span.idle == (idle := not data.lock_ref):
-            return
-        span.idle = idle
-        if not idle:
-            self._ledger.share(span.pages)
-        elif self._ledger.release(dict.fromkeys(span.pages, True)) or span.withdrawn:
-            self._going[node] = None
+            self._spans[node] = _Span([slot // size for slot in data.value[::size].tolist()])
+            self.nodes[SPACE] |= dict.fromkeys(self._spans[node].pages, node)
+        span, idle, changed = self._spans[node], not data.lock_ref, {}
+        if self._gains_state(node, span) and not is_new:
+            changed[STATES] = span.states
+        if span.idle != idle:
+            span.idle, changed = idle, {SPACE: span.pages, STATES: span.states}
+        for space, blocks in changed.items():
+            if blocks and not idle:
+                self._ledgers[space].share(blocks)
+            elif blocks and (
+                self._ledgers[space].release(dict.fromkeys(blocks, True)) or span.withdrawn
+            ):
+                self._going[node] = None
+
+    def _gains_state(self, node: Node, span: _Span) -> bool:
+        if span.states or not self._recurrent:
+            return False
+        if (state := node.component_data[ComponentType.MAMBA].value) is not None:
+            span.states = state.tolist()
+            self.nodes[STATES] |= dict.fromkeys(span.states, node)
+        return state is not None
 
     def _evict(self, top: Node) -> None:
         """Evict an idle node and all below it, which cannot be in use or be found without it."""
@@ -121,15 +147,15 @@ class Tree:
             yield node
             node = node.parent
 
-    def _note(self, update: Callable[[Node], None], node: Node) -> None:
+    def _note(self, update: Callable[..., None], node: Node, **more: Any) -> None:
         self.touched[node] = None
-        update(node)
+        update(node, **more)
 
     def _split_span(self, split: Any, key: Any, lower: Node, tokens: int) -> Any:
         result = upper, _ = split(key, lower, tokens)
         if span := self._spans.get(lower):
             count = tokens // self._page_size
             self._spans[upper] = _Span(span.pages[:count], span.idle)
-            self._nodes |= dict.fromkeys(span.pages[:count], upper)
+            self.nodes[SPACE] |= dict.fromkeys(span.pages[:count], upper)
             del span.pages[:count]
         return result

@@ -1,4 +1,4 @@
-"""HiCache's pool in host memory as kvseal's staging, and the device buffers that feed it."""
+"""One of HiCache's pools in host memory as kvseal's staging, and its device buffers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,22 +12,27 @@ from kvseal.engines.sglang.patches import STORE
 # On the device. SGLang leaves the last transfer's KV in them for ever.
 BUFFERS = ("staging_k_buffer", "staging_v_buffer", "staging_buffer")
 REVIEWED = dict.fromkeys(
-    ("host.device_*_buffers", "host._buffer_infos"), "the engine's pool, which the guard zeroes"
+    ("host.*device_*buffers", "host.*buffer_info*", "host.*_device_layers"),
+    "the engine's pool, which the guard zeroes",
 )
 
 
 class HostPool:
-    def __init__(self, pool: Any) -> None:
-        self._pool, self._device = pool, device_at(torch.device(pool._transfer_device))
-        self.staging = PagedStaging(_by_page(pool))
-        account_for({"host": pool}, [pool.kv_buffer, *self._buffers()], REVIEWED)
-        STORE.wrap(pool, "alloc", self._take)
-        STORE.wrap(pool, "free", self._give_back)
+    """An indexer's or a draft's pool has no slots of its own: it goes by those of its `source`."""
+
+    def __init__(self, pool: Any, source: Any = None) -> None:
+        self._pool, self._source = pool, source or pool
+        place = getattr(pool, "_buffer_device", None) or pool._transfer_device
+        self._device, buffers = device_at(torch.device(place)), _by_page(pool)
+        self.stagings = list(map(PagedStaging, buffers))
+        account_for({"host": pool}, [*buffers, *self._buffers()], REVIEWED)
+        STORE.wrap(self._source, "alloc", self._take)
+        STORE.wrap(self._source, "free", self._give_back)
         STORE.wrap(pool, "backup_from_device_all_layer", self._back_up_and_zero)
         self.zero_all()
 
     def pages(self, slots: torch.Tensor) -> list[int]:
-        size: int = self._pool.page_size
+        size: int = self._source.page_size
         return [slot // size for slot in slots[::size].tolist()]
 
     def zero_all(self) -> None:
@@ -37,18 +42,21 @@ class HostPool:
             self._zero_buffers()
             self._device.synchronize()
         finally:
-            self.staging.zero_all()
+            for staging in self.stagings:
+                staging.zero_all()
 
     def _take(self, alloc: Callable[[int], Any], need_size: int) -> Any:
-        with self._pool.lock:
+        with self._source.lock:
             if (slots := alloc(need_size)) is not None:
-                self.staging.take(self.pages(slots))
+                for staging in self.stagings:
+                    staging.take(self.pages(slots))
             return slots
 
     def _give_back(self, free: Callable[[Any], Any], indices: torch.Tensor) -> Any:
-        with self._pool.lock:
+        with self._source.lock:
             freed = free(indices)
-            self.staging.give_back(self.pages(indices))
+            for staging in self.stagings:
+                staging.give_back(self.pages(indices))
             return freed
 
     def _back_up_and_zero(self, back_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -67,13 +75,17 @@ class HostPool:
         return [one for name in BUFFERS if (one := getattr(self._pool, name, None)) is not None]
 
 
-def _by_page(pool: Any) -> torch.Tensor:
-    """The pool's bytes as one view, with pages first, whatever its layout."""
-    whole = pool.kv_buffer
+def _by_page(pool: Any) -> list[torch.Tensor]:
+    """The bytes of each of the pool's buffers, with pages first, whatever its layout."""
+    kind = type(pool).__name__
+    if kind == "MambaPoolHost":  # a page is one state, and comes first in each buffer
+        return [buffer.flatten(1).view(torch.uint8) for buffer in pool.kv_buffer]
+    whole = pool.index_k_with_scale_buffer if kind == "DSAIndexerPoolHost" else pool.kv_buffer
     if isinstance(whole, torch.Tensor):
         first, second = (pool.get_data_page(at * pool.page_size, flat=False) for at in (0, 1))
         stride = second.storage_offset() - first.storage_offset()
-        if pool.page_num * first.numel() == whole.numel() and stride > 0:
-            pages = whole.as_strided((pool.page_num, *first.shape), (stride, *first.stride()))
-            return pages.view(torch.uint8)
-    raise unsupported_by_store(f"a model whose host memory needs {type(pool).__name__}")
+        count, rest = divmod(whole.numel(), first.numel())  # an indexer's has a page to spare
+        if count - pool.page_num in (0, 1) and not rest and stride > 0:
+            pages = whole.as_strided((count, *first.shape), (stride, *first.stride()))
+            return [pages.view(torch.uint8)]
+    raise unsupported_by_store(f"a model whose host memory needs {kind}")

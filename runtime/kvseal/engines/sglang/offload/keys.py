@@ -35,13 +35,16 @@ class _Chain:
         return owner + keyed_hash(self.key, self.adapters.get(extra_key or "", extra_key)).hex()
 
     def extend(self, key: Any, before: str, page_size: int) -> list[str]:
-        return self.names(key.raw_token_ids(), before, page_size)
+        if key.media_identity.boundaries:  # its tokens do not say which image it has
+            before = NOBODY + before[OWNER_DIGITS:]
+        return self.names(key.raw_token_ids(), before, page_size, ahead=key.is_bigram)
 
-    def names(self, token_ids: Sequence[int], before: str, page_size: int) -> list[str]:
+    def names(self, token_ids: Sequence[int], before: str, page_size: int, ahead: int) -> list[str]:
+        """A draft's KV for a token depends on the next one, so a name then looks one `ahead`."""
         owner, link = before[:OWNER_DIGITS], bytes.fromhex(before[OWNER_DIGITS:])
         tokens, names = array.array("q", token_ids), []
-        for start in range(0, len(tokens), page_size):
-            link = keyed_hash(self.key, link, tokens[start : start + page_size].tobytes())
+        for start in range(0, len(tokens) - ahead, page_size):
+            link = keyed_hash(self.key, link, tokens[start : start + page_size + ahead].tobytes())
             names.append(owner + link.hex())
         return names
 
@@ -62,11 +65,12 @@ def follow(snapshot: PolicySnapshot) -> None:
         _chain.key = snapshot.ring.identity_key("prompt-page")
 
 
-def of_prompt(request: Any, page_size: int) -> list[str]:
+def of_prompt(request: Any, page_size: int, ahead: int) -> list[str]:
     """The names that the whole pages of a request's prompt will have."""
     tokens = request.origin_input_ids
     seed = _chain.seed(request.extra_key, request.cache_salt)
-    return _chain.names(tokens[: len(tokens) // page_size * page_size], seed, page_size)
+    whole = (len(tokens) - ahead) // page_size * page_size + ahead
+    return _chain.names(tokens[:whole], seed, page_size, ahead)
 
 
 def parse(names: Sequence[str]) -> tuple[Salt | None, list[bytes]]:

@@ -11,8 +11,9 @@ from kvseal.engines.sglang.offload import keys
 class ReturningPages:
     """`note` is for the scheduler's thread, and `returns` for HiCache's."""
 
-    def __init__(self, supervisor: Supervisor, budget: Budget, page_size: int) -> None:
-        self._ledger, self._page_size = supervisor.ledger, page_size
+    def __init__(self, supervisor: Supervisor, budget: Budget, cache: Any) -> None:
+        self._ledger, self._page_size = supervisor.ledger, cache.page_size
+        self._ahead = cache.tree_core.is_eagle
         self._conversations = budget.conversations
         supervisor.followers.append(self._conversations.follow)
         self._returns: OrderedDict[str, int] = OrderedDict()
@@ -22,7 +23,7 @@ class ReturningPages:
     def note(self, request: Any) -> None:
         if self._ledger.snapshot.policy.max_write_rate is None:
             return
-        names = keys.of_prompt(request, self._page_size)
+        names = keys.of_prompt(request, self._page_size, self._ahead)
         if returns := self._conversations.note(request.kvseal.holder, keys.parse(names)[1]):
             for name in names:
                 self._returns[name] = returns

@@ -1,0 +1,131 @@
+"""An SGLang plugin, for the tests alone: in plain torch, kernels that this build lacks.
+
+With them, SGLang's own code drafts a chain of tokens and verifies it, with overlap on, and HiCache
+copies MLA's and an indexer's pages. They know nothing of kvseal.
+"""
+
+import copy
+
+import torch
+
+
+def register():
+    import sgl_kernel
+    from sglang.srt.mem_cache.pool_host import dsa, mamba, mha, mla
+
+    sgl_kernel.register()
+    mla.transfer_kv_direct = dsa.transfer_kv_direct = mha.transfer_kv_direct
+    _page_first(mha, mamba)
+    _speculation()
+    _draft_attention()
+
+
+def _page_first(*modules):
+    """The host's side of each copy is by page, and then by layer."""
+
+    def pages(layer, slots, size):
+        return layer.unflatten(0, (-1, size)), slots[::size] // size
+
+    def back_up(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+        for at, layer in enumerate(src_ptrs):
+            buffer, number = divmod(at, len(src_ptrs) // len(dst_ptrs))
+            device, own = pages(layer, src_indices, page_size)
+            dst_ptrs[buffer][dst_indices[::page_size] // page_size, number] = device[own]
+
+    def load(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+        for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+            device, own = pages(layer, dst_indices, page_size)
+            device[own] = host[src_indices[::page_size] // page_size, layer_id]
+
+    for module in modules:
+        module.transfer_kv_all_layer_direct_lf_pf = back_up
+        module.transfer_kv_per_layer_direct_pf_lf = load
+
+
+def _speculation():
+    from sglang.kernels.ops.kvcache import cache_move
+    from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
+    from sglang.srt.arg_groups import speculative_hook
+    from sglang.srt.managers import overlap_utils
+    from sglang.srt.mem_cache import allocation
+
+    allocation.assign_req_to_token_pool_cpu = _write_rows
+    cache_locs.assign_extend_cache_locs_cpu = _read_rows
+    cache_locs.assign_draft_cache_locs_contiguous_cpu = _read_ahead
+    cache_move.copy_all_layer_kv_cache_cpu = lambda *_: None  # a chain needs it only to warm up
+    eagle.fill_bonus_tokens_cpu = _last_accepted
+    spec_tree.sgl_build_tree_kernel_efficient_cpu = _build_chain
+    spec_tree.sgl_verify_tree_greedy_cpu = _verify_chain
+    overlap_utils.gather_spec_extras = lambda rows, *tables: [
+        None if table is None else table[rows] for table in tables
+    ]
+    speculative_hook._disable_overlap_schedule_for_cpu = lambda _: None
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.Tensor.record_stream = torch.cuda.synchronize = lambda *_: None
+
+
+def _write_rows(rows, table, starts, stops, slots, _):
+    runs = slots.split((stops - starts).tolist())
+    for row, start, stop, run in zip(rows, starts, stops, runs, strict=True):
+        table[row, start:stop] = run
+
+
+def _read_rows(rows, table, starts, stops, slots, _):
+    runs = zip(rows, starts, stops, strict=True)
+    slots[:] = torch.cat([table[row, start:stop] for row, start, stop in runs])
+
+
+def _read_ahead(rows, table, lengths, slots, width, branches, steps):
+    _read_rows(rows, table, lengths, lengths + branches * steps, slots, width)
+
+
+def _last_accepted(tokens, counts, last, width):
+    last[:] = tokens.view(-1, width)[torch.arange(len(counts)), counts - 1]
+
+
+def _build_chain(_, __, lengths, mask, positions, nodes, children, siblings, branches, *more):
+    assert branches == 1
+    chain = torch.arange(nodes.size(1))
+    positions[:] = (lengths[:, None] + chain).flatten()
+    nodes[:] = torch.arange(nodes.numel()).view_as(nodes)
+    children[:, :-1] = chain[1:]
+
+
+def _verify_chain(predicts, accept_index, accept_token_num, candidates, target_predict, **tree):
+    accept_token_num[:] = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
+    accepted = torch.arange(candidates.size(1)) <= accept_token_num[:, None]
+    accept_index[:] = tree["retrive_index"].where(accepted, -1)
+    predicts[:] = target_predict.where(accepted, 0).flatten()
+
+
+def _draft_attention():
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Native
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    extend = Native.forward_extend
+
+    def extend_or_verify(backend, q, k, v, layer, batch, **more):
+        if batch.forward_mode.is_target_verify():
+            batch, width = copy.copy(batch), batch.spec_info.draft_token_num
+            batch.extend_prefix_lens, batch.seq_lens = batch.seq_lens, batch.seq_lens + width
+            batch.extend_seq_lens = torch.full_like(batch.seq_lens, width)
+        return extend(backend, q, k, v, layer, batch, **more)
+
+    class Step(Native):
+        def forward_decode(self, q, k, v, layer, batch, **more):
+            batch = copy.copy(batch)
+            batch.seq_lens = batch.positions + 1
+            return super().forward_decode(q, k, v, layer, batch, **more)
+
+    class Steps:
+        def __init__(self, factory):
+            runner, steps = factory.draft_model_runner, factory.speculative_num_steps
+            self.attn_backends = [Step(runner) for _ in range(steps - 1)]
+
+        def init_forward_metadata(self, batch):
+            pass
+
+    Native.forward_extend = extend_or_verify
+    Native.get_cpu_graph_seq_len_fill_value = lambda _: 1  # data-parallel attention pads with it
+    DraftBackendFactory.create_decode_backend = lambda factory: Steps(factory)
+    DraftBackendFactory.create_draft_extend_backend = lambda factory: None
