@@ -165,19 +165,30 @@ def test_generate_refuses_the_engines_inner_fields(gate, name):
     assert refused(gate, GENERATE, {name: 1}).startswith(f"{name} is refused")
 
 
+@pytest.mark.parametrize("extra", [{"image_data": IMAGE}, {"input_embeds": [[0.5]]}])
+def test_generate_takes_no_media(gate, extra):
+    assert "send media in a chat" in refused(gate, GENERATE, extra)
+
+
+def saying(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
 @pytest.mark.parametrize(
     ("path", "extra"),
     [
-        (GENERATE, {"image_data": IMAGE}),
-        (GENERATE, {"input_embeds": [[0.5]]}),
-        (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {"url": IMAGE}}]}]}),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
-        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
-        (MESSAGES, {"system": [{"type": "tool_result", "content": [{"source": {}}]}]}),
+        (CHAT, {"messages": saying({"image_url": {"url": "/etc/hosts"}})}),
+        (RESPONSES, {"input": saying({"type": "input_image", "image_url": "file:///etc/hosts"})}),
+        (MESSAGES, {"messages": saying({"type": "image", "source": {"url": "https://a.test/b"}})}),
     ],
 )
-def test_media_is_refused(gate, path, extra):
-    assert "only text and token ids" in refused(gate, path, extra)
+def test_media_must_be_inline_or_on_an_allowed_host(gate, path, extra):
+    assert "send media inline" in refused(gate, path, extra)
+
+
+def test_only_a_search_results_source_may_be_any_text(gate):
+    image = {"type": "image", "source": "/etc/hosts"}
+    assert "must be an object" in refused(gate, MESSAGES, {"messages": saying(image)})
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The fields of chat completions, completions and the tokenizer's routes, on every engine."""
 
 from kvseal.gate.screening import sequences
-from kvseal.gate.screening.common import EVERY_REQUEST, SAMPLING, TOKEN_CONTROL, content
+from kvseal.gate.screening.common import CONTENT, EVERY_REQUEST, SAMPLING, TOKEN_CONTROL
 from kvseal.gate.screening.rules import Rules, drop, keep, list_of, object_of
 
 _TOOLS = list_of(
@@ -17,11 +17,11 @@ _TOOLS = list_of(
 )
 
 
-def message(*, media: bool) -> Rules:
+def message() -> Rules:
     return {
         **keep("role name task reasoning reasoning_content"),
         **keep("tool_calls tool_call_id function_call refusal"),
-        "content": content(media=media),
+        "content": CONTENT,
         "tools": _TOOLS,
         # Clients send a reply back as they got it, with what their libraries added.
         **drop("annotations audio cache_control parsed provider_specific_fields"),

@@ -16,7 +16,6 @@ from kvseal.gate.screening.rules import (
 )
 
 PARTS = "only text, token ids, images, audio and video are served"
-NO_MEDIA = "only text and token ids are served with this engine"
 MEDIA_SETTINGS = "media is decoded with the engine's own settings"
 INNER = "it is for the engine's own use"
 CHOSEN_ID = "the engine shares ids among tenants; use X-Kvseal-Session, and the reply's own id"
@@ -29,29 +28,20 @@ _TEXT_TYPES = (
 _MEDIA_TYPES = ("image_url", "input_image", "audio_url", "input_audio", "video_url")
 
 # Every key is judged whatever the type: vLLM reads some parts by their keys alone.
-_TEXT_PART: Rules = {
-    "type": refuse(NO_MEDIA, unless=_TEXT_TYPES),
+_PART: Rules = {
+    "type": refuse(PARTS, unless=(*_TEXT_TYPES, *_MEDIA_TYPES)),
     **each(string, "text refusal thinking name"),
-    **each(refuse(NO_MEDIA), "image_url audio_url video_url input_audio"),
-    **each(refuse(NO_MEDIA), "file_id file_url file_data"),
+    **each(_MEDIA, "image_url audio_url video_url"),
+    "input_audio": object_of(each(string, "data format")),
+    **each(refuse(PARTS), "file file_id file_url file_data image_pil"),
+    **each(refuse(PARTS), "image_embeds audio_embeds video_embeds prompt_embeds"),
     **keep("closed detail annotations logprobs"),
     # The engine would take a `uuid` for the media's key in its caches, in place of its hash.
     **drop("uuid"),
     **drop("cache_control prompt_cache_breakpoint signature parsed modalities"),
 }
-_ANY_PART: Rules = {
-    **_TEXT_PART,
-    "type": refuse(PARTS, unless=(*_TEXT_TYPES, *_MEDIA_TYPES)),
-    **each(_MEDIA, "image_url audio_url video_url"),
-    "input_audio": object_of(each(string, "data format")),
-    **each(refuse(PARTS), "file file_id file_url file_data image_pil"),
-    **each(refuse(PARTS), "image_embeds audio_embeds video_embeds prompt_embeds"),
-}
-
-
-def content(*, media: bool) -> Check:
-    """A message's content: a string, or a list of strings and parts."""
-    return string_or(list_of(string_or(object_of(_ANY_PART if media else _TEXT_PART))))
+# A message's content: a string, or a list of strings and parts.
+CONTENT: Check = string_or(list_of(string_or(object_of(_PART))))
 
 
 EVERY_REQUEST: Rules = {

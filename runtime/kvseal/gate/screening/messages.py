@@ -3,8 +3,9 @@
 from typing import Any
 
 from kvseal.gate.screening import hosted_tools
-from kvseal.gate.screening.common import EVERY_REQUEST, NO_MEDIA, PARTS
+from kvseal.gate.screening.common import EVERY_REQUEST, PARTS
 from kvseal.gate.screening.rules import (
+    Check,
     Rules,
     drop,
     each,
@@ -28,32 +29,40 @@ _SOURCE: Rules = {
     "url": media_url,
 }
 
-_TEXT_BLOCK: Rules = {
-    "type": refuse(NO_MEDIA, unless=(*_BLOCK_TYPES, "search_result")),
+_BLOCK: Rules = {
+    "type": refuse(PARTS, unless=(*_BLOCK_TYPES, "image")),
     **each(string, "text thinking signature data title"),
     **keep("id name input tool_use_id is_error tool_name tool"),
-    # As a string it is a search result's, and only goes into the prompt.
-    "source": string_or(refuse(NO_MEDIA)),
+    "source": object_of(_SOURCE),
     **drop("cache_control citations caller parsed_output status toolset_name transformations"),
 }
-_ANY_BLOCK: Rules = {
-    **_TEXT_BLOCK,
-    "type": refuse(PARTS, unless=(*_BLOCK_TYPES, "image")),
-    "source": object_of(_SOURCE),
-}
+# Its source only goes into the prompt.
+_SEARCH_RESULT: Rules = {**keep("type"), "source": string}
 
 
-def request(*, media: bool, skipped: tuple[str, ...] = ()) -> Rules:
-    """`skipped` has the types of block that the engine passes over in a tool's result."""
+def request(*, searches: bool = False, skipped: tuple[str, ...] = ()) -> Rules:
+    """`searches` is whether the engine reads search results.
+
+    `skipped` has the types of block that it passes over in a tool's result.
+    """
 
     def is_skipped(given: Any) -> bool:
         return isinstance(given, dict) and given.get("type") in skipped
 
-    block = _ANY_BLOCK if media else _TEXT_BLOCK
+    def is_search(given: Any) -> bool:
+        return searches and isinstance(given, dict) and given.get("type") == "search_result"
+
+    def block(more: Rules) -> Check:
+        usual, search = (
+            object_of({**_BLOCK, **more}),
+            object_of({**_BLOCK, **more, **_SEARCH_RESULT}),
+        )
+        return lambda given, walk: (search if is_search(given) else usual)(given, walk)
+
     # A tool's result holds blocks, and so does a search result among those.
-    found = string_or(list_of(object_of(block)))
-    result = string_or(list_of(object_of({**block, "content": found}), without=is_skipped))
-    content = string_or(list_of(object_of({**block, "content": result})))
+    found = string_or(list_of(block({})))
+    result = string_or(list_of(block({"content": found}), without=is_skipped))
+    content = string_or(list_of(block({"content": result})))
     return {
         **EVERY_REQUEST,
         **keep("max_tokens stream temperature top_p top_k stop_sequences"),

@@ -1,7 +1,7 @@
 """The fields of OpenAI's Responses API, on every engine."""
 
 from kvseal.gate.screening import hosted_tools
-from kvseal.gate.screening.common import EVERY_REQUEST, SAMPLING, content
+from kvseal.gate.screening.common import CONTENT, EVERY_REQUEST, SAMPLING
 from kvseal.gate.screening.rules import (
     Rules,
     drop,
@@ -41,8 +41,8 @@ _ITEM: Rules = {
 }
 
 
-def request(*, media: bool) -> Rules:
-    item = {**_ITEM, **each(content(media=media), "content output")}
+def request() -> Rules:
+    item = {**_ITEM, **each(CONTENT, "content output")}
     return {
         **EVERY_REQUEST,
         **SAMPLING,

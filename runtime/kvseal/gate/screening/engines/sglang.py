@@ -90,7 +90,7 @@ _GENERATION: Rules = {
         """,
     ),
     **each(
-        refuse(common.NO_MEDIA, unless=(False,)),
+        refuse(common.MEDIA_SETTINGS, unless=(False,)),
         "images_config video_config use_audio_in_video max_dynamic_patch min_dynamic_patch",
     ),
 }
@@ -102,7 +102,7 @@ _OPENAI: Rules = {
     "lora_path": refuse(ADAPTER),
 }
 
-_CONVERSATION = list_of(object_of({**chat.message(media=False), **keep("phase prefix")}))
+_CONVERSATION = list_of(object_of({**chat.message(), **keep("phase prefix")}))
 
 _CHAT: Rules = {
     **chat.CHAT,
@@ -112,7 +112,7 @@ _CHAT: Rules = {
     **keep("return_meta_info return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64"),
     "messages": _CONVERSATION,
     "top_logprobs": _logprobs,
-    "doc_split_options": refuse(common.NO_MEDIA),
+    "doc_split_options": refuse(common.MEDIA_SETTINGS),
 }
 _COMPLETION: Rules = {**chat.COMPLETION, **_OPENAI, **keep("json_schema"), "logprobs": _logprobs}
 _TOKENIZE: Rules = {
@@ -121,8 +121,8 @@ _TOKENIZE: Rules = {
     "messages": _CONVERSATION,
 }
 _DETOKENIZE: Rules = {**chat.DETOKENIZE, **keep("skip_special_tokens")}
-_MESSAGES: Rules = {**_EVERY_REQUEST, **messages.request(media=False), **drop("betas")}
-_RESPONSE: Rules = {**_EVERY_REQUEST, **responses.request(media=False), "top_logprobs": _logprobs}
+_MESSAGES: Rules = {**_EVERY_REQUEST, **messages.request(searches=True), **drop("betas")}
+_RESPONSE: Rules = {**_EVERY_REQUEST, **responses.request(), "top_logprobs": _logprobs}
 
 _SAMPLING_PARAMS: Rules = {
     **common.SAMPLING,
@@ -154,7 +154,7 @@ _GENERATE: Rules = {
     # It is a name, and only a measured adapter has one. Each adapter's state is kept apart.
     **keep("lora_path"),
     **each(
-        refuse(common.NO_MEDIA),
+        refuse("send media in a chat's messages; no tensor is taken from a client"),
         """
         input_embeds positional_embed_overrides image_data video_data audio_data modalities
         mm_hashes mm_content_hashes mm_routing_labels

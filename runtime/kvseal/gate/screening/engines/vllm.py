@@ -48,7 +48,7 @@ _GENERATION: Rules = {
     ),
 }
 
-_message = object_of(chat.message(media=True))
+_message = object_of(chat.message())
 _CONVERSATION: Rules = {
     "messages": list_of(_message),
     **keep("add_generation_prompt continue_final_message add_special_tokens"),
@@ -69,13 +69,13 @@ _TOKENIZE: Rules = {
 }
 _MESSAGES: Rules = {
     **_EVERY_REQUEST,
-    **messages.request(media=True, skipped=("document", "search_result")),
+    **messages.request(skipped=("document", "search_result")),
     **keep("watermarking min_tokens"),
 }
 _RESPONSE: Rules = {
     **_EVERY_REQUEST,
     **_SAMPLING,
-    **responses.request(media=True),
+    **responses.request(),
     **keep("include_reasoning"),
     "previous_input_messages": refuse(OWN_FORM),
     "enable_response_messages": refuse(OWN_FORM, unless=(False,)),
