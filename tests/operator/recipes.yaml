@@ -7,14 +7,14 @@
   command: python3 -m sglang.launch_server --model-path zai-org/GLM-5.3 --tp 8 --speculative-algorithm
     EAGLE --speculative-num-steps 5 --speculative-eagle-topk 1 --speculative-num-draft-tokens 6 --mem-fraction-static
     0.8 --host 0.0.0.0 --port 30000
-  why: sparse attention
+  store: true
 - name: glm-5.3-throughput
   model: zai-org/GLM-5.3
   gpus: 8
   command: python3 -m sglang.launch_server --model-path zai-org/GLM-5.3 --tp 8 --dp 8 --enable-dp-attention
     --moe-a2a-backend deepep --mem-fraction-static 0.85 --max-running-requests 256 --host 0.0.0.0
     --port 30000
-  why: sparse attention
+  store: true
 - name: glm-5.3-bf16-two-nodes
   model: zai-org/GLM-5.3-BF16
   gpus: 16
@@ -28,7 +28,7 @@
   command: python3 -m sglang.launch_server --model-path Qwen/Qwen3.5-397B-A17B --tp 8 --reasoning-parser
     qwen3 --tool-call-parser qwen3_coder --speculative-algo NEXTN --speculative-num-steps 3 --speculative-eagle-topk
     1 --speculative-num-draft-tokens 4 --mem-fraction-static 0.8 --host 0.0.0.0 --port 30000
-  why: hybrid model
+  store: true
 - name: kimi-k2.6-sglang
   model: moonshotai/Kimi-K2.6
   gpus: 8

@@ -108,6 +108,11 @@ def test_a_deployment_becomes_a_valid_resource_and_nothing_goes_unsaid(run):
         assert said in imported.said
 
 
+def test_data_parallel_attention_keeps_its_groups_under_its_new_flag(run):
+    imported = run("sglang serve --model-path a/b --tp 8 --dp 8 --enable-dp-attention")
+    assert imported.spec["engine"]["args"] == ["--tp=8", "--attn-dp-size=8"]
+
+
 @pytest.mark.parametrize("recipe", RECIPES, ids=[recipe["name"] for recipe in RECIPES])
 def test_a_makers_recipe_is_served_or_the_reason_is_given(run, recipe):
     imported = run(*shlex.split(recipe["command"]))
@@ -278,7 +283,6 @@ def test_what_confines_a_pod_is_kept_and_what_would_free_it_is_named(run):
         ("vllm serve --enforce-eager a/b", "cannot tell the model"),
         ("vllm serve a/b --max-model-len $LEN", "$LEN has no known value"),
         ("vllm serve a/b --config engine.yaml", "pass its settings as flags"),
-        ("sglang serve --model-path a/b --pp-size 2", "--pp-size=2 is refused"),
         (deployment("a/b", "-tp", "8", resources={"limits": {"amd.com/gpu": 1}}), "takes 8 GPUs"),
         (mounting("/t", {"hostPath": {}}, "a/b", "--chat-template=/t/c"), "names a file under /t"),
     ],

@@ -38,7 +38,7 @@ CANNOT_START = [
     (vllm(env=[{"name": "VLLM_LOGGING_LEVEL", "value": "debug"}]), "LEVEL=debug is refused"),
     (vllm("--scheduler_c=a.B"), "the engine flag --scheduler-cls is refused"),
     (sglang("--enable-hier"), "the engine flag --enable-hierarchical-cache is refused"),
-    (sglang("--pipeline-parallel-size", "2"), "--pp-size=2 is refused"),
+    (sglang("--decode-context-parallel-size", "2"), "--dcp-size=2 is refused"),
     (sglang("--log-level", "DEBUG"), "logs prompts"),
     (vllm("--enforce-eager", "--dtype auto"), "args[1]: --dtype shares its string"),
     (vllm("--dtype=auto --enforce-eager"), "args[0]: --dtype shares its string"),
@@ -85,7 +85,6 @@ def test_what_works_on_the_stock_engine_is_valid(engine):
     [
         vllm("--kv-sharing-fast-prefill"),
         vllm("-dcp", "2"),
-        sglang("--disable-radix-cache"),
     ],
 )
 def test_what_the_store_cannot_serve_is_refused_only_with_one(engine):
@@ -139,6 +138,6 @@ def test_a_device_or_a_capability_that_may_not_reach_the_engine_gets_a_warning()
 
 def test_a_model_whose_name_suggests_a_refused_kind_gets_a_warning():
     assert "hybrid" in warnings(model={"uri": "hf://moonshotai/Kimi-K3"})
-    sparse = {"uri": "hf://deepseek-ai/DeepSeek-V3.2"}
-    assert "sparse attention" in warnings(model=sparse, engine=sglang())
+    sparse = {"uri": "hf://deepseek-ai/DeepSeek-V4-Flash"}
+    assert "compressed attention" in warnings(model=sparse, engine=sglang())
     assert warnings(model=sparse) == warnings(model={"uri": "hf://Qwen/Qwen3-8B"}) == ""

@@ -171,8 +171,9 @@ def leave_out_refused(draft: Draft, stock: Stock, left: Settings) -> None:
     kind = stock.kind
     if left.take("--enable-dp-attention"):
         # Its ranks were those of --tp-size, where a plain --dp-size takes GPUs of its own.
-        left.take("--dp-size")
-        draft.leave_out("--enable-dp-attention and --dp-size", settings.UNCHECKED)
+        if groups := left.take("--dp-size"):
+            left.options += kind.options([f"--attn-dp-size={groups.value}"])
+        draft.notes.append("moved: --enable-dp-attention and --dp-size to --attn-dp-size")
     left.options = [one for one in left.options if (one.flag, one.value) != ("--nnodes", "1")]
 
     env = {name: entry.value for name, entry in left.env.items()}
