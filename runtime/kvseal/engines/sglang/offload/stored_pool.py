@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_exec
 from kvseal.core.boundary import Provenance
 from kvseal.core.salt import Salt
 from kvseal.engines.contract import BlockFormat, BlockStore, Holder, PagedStaging
+from kvseal.engines.launch import draft
 from kvseal.engines.sglang.offload.host_pool import HostPool
 
 # Raise it when the bytes of a page change their meaning: old entries then become misses.
@@ -34,7 +35,7 @@ class StoredPool:
         for number, staging in enumerate(self.host.stagings):
             page, kernel = staging.by_page[0], get_exec().kernel.attention_backend
             layout = PAGE_FORMAT, type(pool).__name__, pool.layout, pool.dtype, page.shape, kernel
-            which = () if entry.name == PoolName.KV else (str(entry.name), number)
+            which = () if entry.name == PoolName.KV else (str(entry.name), number, draft.stamped())
             form = BlockFormat.of(page.nbytes, repr(layout), rank, ranks, *which)
             self._parts.append((staging, BlockStore(entries, provenance, form)))
         self.page_bytes = ranks * sum(store.block_bytes for _, store in self._parts)
