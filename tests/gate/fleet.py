@@ -59,7 +59,13 @@ class Fleet:
             gate.engine.reset()
             gate.set_policy()
         self.settle()
-        eventually(lambda: not self.total("kvseal_gate_requests_in_flight"))
+        self.hear_of(0)
+
+    def hear_of(self, requests):
+        """Wait until every gate knows that the fleet has so many in flight."""
+        mean = requests / len(self.gates)
+        for gate in self.gates:
+            eventually(lambda gate=gate: gate.metric("kvseal_gate_mean_load") == mean)
 
     def total(self, metric, **labels):
         return sum(gate.metric(metric, **labels) for gate in self.gates)

@@ -4,12 +4,15 @@ import base64
 import contextlib
 import hashlib
 import http.client
+import itertools
 import json
 import os
 import re
 import signal
+import threading
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -134,9 +137,8 @@ def test_completions_with_one_preamble_spill_over_and_leave_others_their_homes(f
             body = {"prompt": f"{'preamble ' * 100}{number}"}
             assert hold(fleet.gates[number % 4], body, path=COMPLETIONS).status == 200
         counts = fleet.counts()
-        # The bound is 1.25 times the mean, plus 2. What gates heard before may be a little high.
-        assert max(counts) <= 12
-        assert sum(map(bool, counts)) >= 3
+        assert max(counts) <= 10  # 1.25 times the mean, plus 2
+        fleet.hear_of(24)
         busiest = fleet.gates[counts.index(max(counts))]
         hold(entry, fleet.at_home_on(busiest))
         assert len(busiest.engine.received) == max(counts) + 1
@@ -146,10 +148,11 @@ def test_a_request_that_may_not_cache_stays_where_it_came_until_that_is_full(fle
     for gate in fleet.gates:
         gate.set_policy(enabled=False)
     assert [fleet.server_of(gate, HELLO) for gate in fleet.gates] == [0, 1, 2, 3]
+    fleet.hear_of(0)
     with held_streams(fleet) as hold:
         for _ in range(16):
             hold(entry, HELLO)
-        assert max(fleet.counts()) <= 9
+        assert max(fleet.counts()) <= 1 + 7
 
 
 @pytest.mark.parametrize("verdict", ["isolated", pytest.param("leaking", marks=pytest.mark.wide)])
@@ -248,7 +251,8 @@ def test_a_request_has_one_line_and_is_counted_once_where_it_ran(fleet, entry, h
 def test_a_request_is_in_flight_only_where_it_runs(fleet, entry, home):
     with held_streams(fleet) as hold:
         hold(entry, fleet.at_home_on(home))
-        assert [gate.metric("kvseal_gate_requests_in_flight") for gate in (entry, home)] == [0, 1]
+        counted = "kvseal_gate_requests_in_flight"
+        eventually(lambda: [gate.metric(counted) for gate in (entry, home)] == [0, 1])
         assert [len(in_flight_at(g)) for g in (entry, home)] == [
             0,
             1,
@@ -547,6 +551,53 @@ def test_a_draining_gate_finishes_what_it_relays_and_takes_and_makes_no_offer(fl
             engine.put(b"")
             assert numbers([*seen, *events]) == [1, 2]
         assert stopping.process.wait(30) == 0
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_under_load_no_request_runs_twice_or_gets_anothers_reply(fleet, ending):
+    """Clients ask the four gates that stay, and some hang up. A fifth gate ends meanwhile."""
+    done, replies = threading.Event(), []
+
+    def quote(exchange):
+        exchange.reply(200, exchange.received.body["messages"][-1]["content"].encode())
+
+    def ask(number):
+        for turn in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            mark = f"client {number}, turn {turn}."
+            body = chat("a hot opening" if turn % 2 else mark, "yes", mark)
+            connection = fleet.gates[turn % 4].send(body, key=(ACME, ZEPHYR)[number % 2])
+            if turn % 7 == 3:
+                connection.close()
+            else:
+                replies.append((mark, finish(connection)))
+
+    with fleet.joined() as leaving, ThreadPoolExecutor(16) as clients:
+        fleet.settle()
+        for gate in fleet.gates:
+            gate.engine.answer = quote
+        asking = [clients.submit(ask, number) for number in range(16)]
+        try:
+            eventually(lambda: len(leaving.engine.received) > 60, timeout=120)
+            getattr(leaving.process, ending)()
+            leaving.process.wait(120)
+            then = len(replies)
+            eventually(lambda: len(replies) > then + 100, timeout=120)
+        finally:
+            done.set()
+        for one in asking:
+            one.result()
+        # An engine may get only a part of a request whose client has left.
+        ran = Counter(
+            mark
+            for gate in fleet.gates
+            for one in list(gate.engine.received)
+            for mark in set(re.findall(rb"client \d+, turn \d+\.", one.raw))
+        )
+    assert max(ran.values()) == 1
+    failed = [reply for mark, reply in replies if reply.body != mark.encode()]
+    assert {reply.error["code"] for reply in failed} <= {"replica_failed"}
+    assert len(failed) <= (16 if ending == "kill" else 0)
 
 
 def test_a_canary_serves_what_comes_to_it_and_nothing_else(fleet, entry):

@@ -32,6 +32,11 @@ SIBLINGS = Gauge(
     "Other replicas that are ready and of this revision. NaN if this gate routes nothing.",
     registry=REGISTRY,
 )
+MEAN_LOAD = Gauge(
+    "kvseal_gate_mean_load",
+    "Requests in flight on a mean replica, as this gate last heard. Its bounds follow from it.",
+    registry=REGISTRY,
+)
 PLACEMENTS = Counter(
     "kvseal_gate_placements_total",
     "Requests placed here: at their 'home', 'spilled' from it, or free to go 'anywhere'.",

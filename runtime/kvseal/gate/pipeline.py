@@ -22,7 +22,7 @@ from kvseal.gate.relay import EVENTS, empty, in_pieces, relay, whole
 from kvseal.gate.replicas import LAST_EVENT, TENANT
 from kvseal.gate.resume import resumption
 from kvseal.gate.routing import hop
-from kvseal.gate.routing.offer import FLEET, HEARTBEAT, LOAD, OFFER, Offer
+from kvseal.gate.routing.offer import FLEET, HEARTBEAT, LOAD, OFFER, Claim, Offer
 from kvseal.gate.salting import Caller, Generation, SignedSalt, salt_of
 from kvseal.gate.screening.routes import MODELS, RESPONSES
 from kvseal.gate.stored.recorder import ResponseRecorder
@@ -114,6 +114,7 @@ async def screen(gate: Gate, exchange: Exchange) -> None:
     exchange.resumable = resumption.is_asked_for(exchange.request)
     if exchange.route.method == "POST":
         data = await body.read(exchange.request, exchange.reserve)
+        exchange.access.elsewhere = False  # a sibling's request is ours once it has come whole
         exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
         exchange.received = data if exchange.movable else b""
 
@@ -125,25 +126,24 @@ async def place(gate: Gate, exchange: Exchange) -> Reply | None:
     exchange.access.reply_headers[REPLICAS] = str(1 + len(gate.siblings.ready()))
     previous = exchange.screened.previous
     holder = gate.responses.holder_of(previous) if previous else None
-    refusal = room.no_room()
-    for sibling, claim in gate.router.candidates(room.conversation(gate, exchange), holder):
+    key = room.conversation(gate, exchange)
+    for sibling, claim in gate.router.candidates(key, holder):
         if not sibling:
-            try:
+            with contextlib.suppress(Refusal):
                 room.take(gate, exchange, claim)
                 return None
-            except Refusal as raised:
-                refusal = raised
         # A kubelet tells a stopping pod of no revoked key, so that pod vouches for nobody.
         elif not gate.drain.begun:
             await callers.require_fresh(gate, exchange)
             if (reply := await gate.hop.pass_on(exchange, sibling, claim)) is not None:
                 return reply
-    raise refusal
+    room.take(gate, exchange, Claim(key))  # so that the client hears this replica's own reason
+    return None
 
 
 async def settle_here(_: Gate, exchange: Exchange) -> None:
-    """From here on the request is this replica's to log and to count."""
-    exchange.received, exchange.access.elsewhere = b"", False
+    """The request moves no more. Let the client's bytes go, and count what screening left out."""
+    exchange.received = b""
     if dropped := exchange.screened.dropped:
         exchange.access.dropped_fields = dropped
         metrics.DROPPED_FIELDS.labels(exchange.route.path).inc(dropped)

@@ -3,7 +3,7 @@
 from kvseal.gate import metrics
 from kvseal.gate.exchange import Exchange
 from kvseal.gate.parts import Gate
-from kvseal.gate.refusal import Refusal, unavailable
+from kvseal.gate.refusal import unavailable
 from kvseal.gate.routing.offer import Claim
 from kvseal.gate.routing.placement import conversation_key
 from kvseal.gate.screening import opening
@@ -30,15 +30,10 @@ def take(gate: Gate, exchange: Exchange, claim: Claim) -> None:
     """Give a request its room on this replica, or raise a Refusal."""
     gate.engine.require_healthy()
     if not gate.router.has_room(claim):
-        raise no_room()
+        raise unavailable("no_room", "this replica has more than its share of the requests")
     count(gate, exchange, claim.key)
-    metrics.PLACEMENTS.labels(
-        "home" if claim.home else "spilled" if claim.key else "anywhere"
-    ).inc()
-
-
-def no_room() -> Refusal:
-    return unavailable("no_room", "this replica has more than its share of the requests")
+    place = "home" if claim.home else "spilled" if claim.key else "anywhere"
+    metrics.PLACEMENTS.labels(place).inc()
 
 
 def conversation(gate: Gate, exchange: Exchange) -> bytes | None:

@@ -55,6 +55,11 @@ class Channel:
     awaited: bool = False
     """Whether a final reply is still to come."""
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is open, with nothing of an earlier reply left or still to come."""
+        return self.protocol.is_connected() and not (self.awaited or self.protocol.should_close)
+
     async def begin(self, head: bytes) -> Reply:
         """Send a request's head, and wait for the first reply to it."""
         self.protocol.set_response_params(auto_decompress=False)
@@ -124,7 +129,7 @@ class Channels:
         while address in self._idle:
             channel = next(reversed(self._idle[address]))
             # Under a keyring that has been replaced, the other end is no longer known to be ours.
-            if channel.context is self._tls() and channel.protocol.is_connected():
+            if channel.context is self._tls() and channel.is_clear:
                 self._unlist(channel)
                 return channel
             self._drop(channel)
@@ -141,7 +146,7 @@ class Channels:
         return Channel(address, context, transport, protocol)
 
     def _keep(self, channel: Channel) -> None:
-        if channel.awaited or channel.protocol.should_close:
+        if not channel.is_clear:
             return channel.transport.abort()
         channel.idle_since = time.monotonic()
         self._all_idle[channel] = self._idle.setdefault(channel.address, {})[channel] = None

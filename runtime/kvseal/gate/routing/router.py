@@ -8,7 +8,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
-from kvseal.gate import limits
+from kvseal.gate import limits, metrics
 from kvseal.gate.routing.offer import Claim
 from kvseal.gate.routing.placement import has_room, ranking
 from kvseal.gate.routing.siblings import Sibling, Siblings
@@ -20,6 +20,7 @@ class Router:
         self.load = 0
         self._own, self._siblings = own, siblings
         self._running: Counter[bytes | None] = Counter()
+        metrics.MEAN_LOAD.set_function(lambda: self._mean(siblings.ready()))
 
     @contextlib.contextmanager
     def running(self, key: bytes | None) -> Iterator[None]:
