@@ -38,7 +38,7 @@ def test_a_private_mirrors_branch_is_pinned_to_its_commit(space):
     (repo / "main").write_text(SECOND)
     space.edit(replicas=2)
     space.ready()
-    assert {space.ask()["model"] for _ in range(12)} == {"first"}
+    assert {space.ask(prompt=str(n))["model"] for n in range(12)} == {"first"}
 
 
 @pytest.mark.wide
