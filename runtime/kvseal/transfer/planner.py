@@ -165,8 +165,8 @@ class Planner:
             self._rest(prompt.ticket.request_id)
             return False
         prompt.pools, prompt.lookup, prompt.next_save = lookup.result(), None, 0
-        finest = max((pool.fingerprints for pool in prompt.pools), key=len)
-        prompt.returns = self._budget.conversations.note(prompt.ticket.owner.holder, finest)
+        coarsest = min((pool.fingerprints for pool in prompt.pools), key=len)
+        prompt.returns = self._budget.conversations.note(prompt.ticket.owner.holder, coarsest)
         return True
 
     def _grant(self, prompt: _Prompt, wanted: list[list[int]]) -> list[list[int]]:
