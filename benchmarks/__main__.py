@@ -14,13 +14,13 @@ import traceback
 from pathlib import Path
 
 SUITES = (
-    *("vllm", "hits", "store", "scrub", "ledger", "sglang", "purge"),
+    *("vllm", "hybrid", "hits", "store", "scrub", "ledger", "sglang", "purge"),
     *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory", "fleet"),
 )
 # What `fleet` is made of. Each can run alone.
 PARTS = ("fleet.placement", "fleet.budget", "fleet.routers", "fleet.first_token", "hop")
 NEED_TRACE = ("hits", "fleet", *PARTS[:3])
-GPU_SUITES = ("scrub", "ledger", "vllm")
+GPU_SUITES = ("scrub", "ledger", "vllm", "hybrid")
 
 
 def main():
