@@ -135,6 +135,7 @@ def test_a_model_swap_ends_in_a_purge(chat, follow, tmp_path):
 def test_a_region_move_waits_for_a_node_there_and_purges_the_old_store(
     chat, follow, tmp_path, from_now_on
 ):
+    assert chat.caches()
     assert chat.entries()
     store = {"store": {"url": chat.own_store("lon")}}
     moved = {

@@ -76,15 +76,16 @@ def measure(plan: Plan) -> Measurement | None:
         )
     else:
         note = f"{state.note}{claim_advice(plan.observed)}".strip()
-        _wait(plan, f"Job {name_of(job)} is measuring {spec.model.uri}. {note}".strip())
+        doing = f"Job {name_of(job)} is measuring {spec.model.uri}."
+        _wait(plan, f"{doing} {note}".strip(), state.reason)
     return None
 
 
-def _wait(plan: Plan, message: str) -> None:
+def _wait(plan: Plan, message: str, reason: str | None = None) -> None:
     if failure := earlier_failure(plan, FAILED):
         plan.stall(FAILED, failure)
     else:
-        plan.wait("Measuring", message)
+        plan.wait(reason or "Measuring", message)
 
 
 def _restart(plan: Plan) -> str | None:
