@@ -1,6 +1,6 @@
 """One of HiCache's pools in the sealed store: an entry for each page of each of its buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class StoredPool:
 
     def leading(self, salt: Salt, prompts: Sequence[bytes]) -> int:
         """How many of the pages are there, up to the first that is not."""
-        count = self._entries.count_present
+        count: Callable[..., int] = self._entries.count_present
         return min(count(store.addresses(salt, prompts)) for _, store in self._parts)
 
     def ends(self, salt: Salt, prompts: Sequence[bytes]) -> list[int]:
