@@ -94,7 +94,8 @@ def _write(kind: str, shape: str, folder: str) -> None:
     weights = model.state_dict()
     if kind == EAGLE:
         weights = {name.removeprefix("model."): weight for name, weight in weights.items()}
-        del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+        for name in ("lm_head", "norm", "layers.0.input_layernorm"):
+            del weights[f"{name}.weight"]
         weights["fc.weight"] = torch.randn(tiny.WIDTH, 2 * tiny.WIDTH) / 10
     model.save_pretrained(folder, state_dict=weights)
 

@@ -23,10 +23,10 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def env_for(runtime, store, home, sockets, tmp_path_factory):
-    def env_for(case):
+    def env_for(case, path):
         folder = tmp_path_factory.mktemp("kinds")
         stamps = pod.mount(folder, **asdict(fingerprint(tiny_model_of(case.model_type))))
-        stamps |= pod.inspectable(folder, sockets / "kinds.sock", runtime) | FORKING | PATIENT
+        stamps |= pod.inspectable(folder, path, runtime) | FORKING | PATIENT
         if case.draft:
             stamps["KVSEAL_DRAFT"] = fingerprint(tiny_model_of(case.draft)).weights
         if case.store:
@@ -37,8 +37,8 @@ def env_for(runtime, store, home, sockets, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def env(env_for, case):
-    return env_for(case)
+def env(env_for, case, sockets):
+    return env_for(case, sockets / "kinds.sock")
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +70,10 @@ def misdirect(engine, case, victim, writer):
 def test_a_stock_engine_shares_state_keeps_it_after_a_flush_and_follows_a_foreign_id(
     name, one_at_a_time, env_for, sockets, home
 ):
-    case, path = LIVE[name], sockets / "kinds.sock"
+    # A stock engine does not take over a socket's file.
+    case, path = LIVE[name], sockets / f"{LIVE[name].model_type}.sock"
     command = pod.stock(path, *case.args, model=tiny_model_of(case.model_type))
-    env = env_for(case) | STOCK_ROUTES
+    env = env_for(case, path) | STOCK_ROUTES
     stock = one_at_a_time(pod.serving(command, path, home / "unsealed.log", env))
     prompt = tokens(case.block + 3)
     assert [stock.complete(prompt, None, name="kept").cached for _ in "ab"] == [0, case.block]
