@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
 from kvseal.core.errors import ConfigError, KvsealError
@@ -38,6 +40,7 @@ class Hooks:
         )
         pools = _pools(runner, specs)
         self.guard = guard = TableGuard(acks.sender(worker.rank), pools, self._read(runner)[1])
+        _require_scrubbed(runner, guard)
         self._workspaces = Workspaces(runner)
         guard.zero_all()
         if has_kv_transfer_group():
@@ -108,6 +111,17 @@ def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:
     recurrent.require_reviewed(runner)
     layers = runner.compilation_config.static_forward_context.items()
     states = {name: getattr(layer, "kv_cache", None) for name, layer in layers}
-    account_for({"kv_cache": states}, runner.kv_caches, {})
+    account_for({"kv_cache": states}, runner.kv_caches, {}, all_state=True)
     account_for({"runner": runner}, runner.kv_caches, REVIEWED)
     return [Pool(spec, runner.kv_caches) for spec in specs]
+
+
+def _require_scrubbed(runner: Any, guard: TableGuard) -> None:
+    """Refuse a layer that shares the pool's memory, but not the bytes of its blocks."""
+    for name, layer in runner.compilation_config.static_forward_context.items():
+        for tensor in tree_leaves(getattr(layer, "kv_cache", None)):
+            is_state = isinstance(tensor, torch.Tensor) and tensor.numel() > 1
+            if is_state and not any(one.covers(tensor) for one in guard.scrubbers.values()):
+                raise ConfigError(
+                    f"this KV layout is refused: {name} is not scrubbed with the pool"
+                )
