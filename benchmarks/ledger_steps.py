@@ -6,6 +6,7 @@ import json
 import operator
 import os
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -88,7 +89,9 @@ class Engine:
             charged("engine", self.scheduler._free_request)(self._stop_oldest())
         output = charged("scheduler", self.scheduler.schedule)()
         self._follow(output)
-        charged("worker", self._check)(output)
+        # On a GPU the step wakes a thread, which a machine with few cores would run in its place.
+        clock = time.thread_time if self.guard.device.queues else time.perf_counter
+        charged("worker", self._check, clock)(output)
         charged("table", operator.eq)(*self.twins)
         # On a GPU the answer comes from another thread, while the model would be computing.
         self.scheduler.supervisor.acks.collect(output.kvseal_plan.step)
