@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from kvseal.doctor.rank import Rank
 from kvseal.doctor.result import Figure, require, seconds
@@ -56,7 +57,7 @@ class TrialPool:
         self._shape, self._device = shape, device
         self._blocks = max(size // shape.block_bytes, FEWEST_BLOCKS)
         self._whole = device.buffer(shape.layers, self._blocks, *shape.block)
-        parts = [torch.from_dlpack(part) if shape.apart else part for part in self._whole]
+        parts = [from_dlpack(part) if shape.apart else part for part in self._whole]
         self._layers: list[Tensor] = [part.transpose(1, 2) for part in parts]
         self._fill()
 

@@ -25,6 +25,7 @@ class _Row:
 class KnownSlots:
     def __init__(self, owners: Owners, block_size: int) -> None:
         self._by_block, self._size = owners.by_block, block_size
+        self._type: np.dtype[np.integer] = np.dtype(np.int32)
         self._rows: dict[int, _Row] = {}
         self._uses = np.zeros_like(owners.by_block)  # how often each block is in those rows
         self._changed_hands: set[int] = set()
@@ -102,9 +103,9 @@ class KnownSlots:
         np.add.at(self._uses, blocks[within == 0], 1)
         return True
 
-    def _blocks_in(self, number: int) -> np.ndarray:
-        slots: np.ndarray = np.frombuffer(self._rows[number].passed, self._type)
-        return slots[:: self._size] // self._size
+    def _blocks_in(self, number: int) -> Numbers:
+        heads = np.frombuffer(self._rows[number].passed, self._type)[:: self._size]
+        return heads.astype(np.int64) // self._size
 
     def _forget(self, number: int) -> None:
         np.subtract.at(self._uses, self._blocks_in(number), 1)

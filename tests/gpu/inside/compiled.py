@@ -1,15 +1,17 @@
-"""Triton's compiler makes machine code of each kernel for real GPUs, though none is here."""
+"""Triton's compiler makes machine code of each launch for real GPUs, though none is here."""
 
+import contextlib
 import re
+from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from kvseal.state.kernels import triton_blocks, triton_checks
-from kvseal.state.kernels.pieces import pieces_of
+from kvseal.state.device import Device
+from kvseal.state.kernels import proof, triton_blocks, triton_checks
 
 GPUS = {
     "A100": GPUTarget("cuda", 80, 32),
@@ -17,42 +19,62 @@ GPUS = {
     "B200": GPUTarget("cuda", 100, 32),
     "MI300": GPUTarget("hip", "gfx942", 64),
 }
-TYPES = dict.fromkeys(["pieces", "blocks", "flags", "owners", "changes", "work"], "*i64")
-TYPES |= {"rows": "*u8"}
 # A block of one layer, in bytes, and the order of its dimensions in a row.
 BLOCKS = {
     "long runs": ((8, 64, 512), (0, 1, 2)),
     "a run for each head": ((64, 8, 512), (1, 0, 2)),
     "odd runs": ((4, 2, 13), (1, 0, 2)),
 }
+CPU = Device(torch.device("cpu"))
 
 
-def compiled(kernel, gpu, warps=4, **constants):
-    types = {n: "constexpr" if n in constants else TYPES.get(n, "i32") for n in kernel.arg_names}
-    aligned = {(at,): [["tt.divisibility", 16]] for at, n in enumerate(types) if n == "rows"}
-    source = ASTSource(kernel, types, constants, aligned)
-    return triton.compile(source, target=GPUS[gpu], options={"num_warps": warps}).asm
+@contextlib.contextmanager
+def compiling(gpu):
+    """Each launch goes as far as its machine code. Gives what has been made of each kernel."""
+    made, run = defaultdict(set), triton.JITFunction.run
+
+    def compile_only(kernel, *args, **kwargs):
+        made[kernel.__name__].add(run(kernel, *args, **kwargs | {"warmup": True}))
+
+    driver = mock.Mock()
+    driver.get_current_target.return_value, driver.get_current_device.return_value = GPUS[gpu], gpu
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield made
+
+
+def one_each(made, count):
+    """No kernel was compiled twice, so that the code which passes a proof is the code that runs."""
+    assert [len(versions) for versions in made.values()] == [1] * count
+    codes = [version.asm for [version] in made.values()]
+    assert all({"cubin", "hsaco"} & code.keys() for code in codes)
+    return codes
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("name", ["assign", "confine_blocks", "confine_slots"])
-def test_a_check_compiles(name, gpu):
-    assert {"cubin", "hsaco"} & compiled(
-        getattr(triton_checks, name), gpu, triton_checks.WARPS
-    ).keys()
+def test_each_check_is_compiled_once_whatever_its_tables(gpu):
+    with compiling(gpu) as made, mock.patch.object(proof, "_require"):
+        for requests, blocks, columns in ((4, 64, 9), (1, 33, 16), (16, 17, 33)):
+            with mock.patch.multiple(proof, REQUESTS=requests, BLOCKS=blocks):
+                proof.prove_checks(triton_checks.Checks, CPU, columns=columns)
+    one_each(made, 3)
 
 
 @pytest.mark.parametrize(
     ("gpu", "block"), sorted({("H100", one) for one in BLOCKS} | {(g, "long runs") for g in GPUS})
 )
-@pytest.mark.parametrize("name", ["zero_blocks", "find_data", "gather_blocks", "scatter_blocks"])
-def test_a_kernel_for_blocks_compiles_and_moves_16_bytes_at_once_where_it_can(name, gpu, block):
+def test_each_kernel_for_blocks_is_compiled_once_and_moves_16_bytes_where_it_can(gpu, block):
     shape, order = BLOCKS[block]
-    view = torch.empty(2, *shape, dtype=torch.uint8).permute(0, *(1 + axis for axis in order))
-    _, unit, width, height = pieces_of([view])
-    made = compiled(getattr(triton_blocks, name), gpu, UNIT=unit, HEIGHT=height, WIDTH=width)
-    assert {"cubin", "hsaco"} & made.keys()
-    if gpu == "H100":
-        moves = set(re.findall(r"\b(?:ld|st)\.global\S*", made["ptx"]))
-        assert any(".v4.b32" in one for one in moves) == (block != "odd runs")
-        assert any(one.endswith("b8") for one in moves) == (block == "odd runs")
+    views = [torch.empty(16, *shape, dtype=torch.uint8).permute(0, *(1 + axis for axis in order))]
+    zeroer, copier = triton_blocks.Zeroer(views, CPU), triton_blocks.Copier(views, CPU)
+    with compiling(gpu) as made:
+        for blocks in ([1], [2, 0, 5], range(16)):
+            zeroer.zero(blocks)
+            zeroer.holds_data(blocks)
+            copier.gather(blocks, rows := CPU.buffer(len(blocks), copier.block_bytes))
+            copier.scatter(blocks, rows)
+    for code in one_each(made, 4):
+        if gpu == "H100":
+            moves = set(re.findall(r"\b(?:ld|st)\.global\S*", code["ptx"]))
+            assert any(".v4.b32" in one for one in moves) == (block != "odd runs")
+            assert any(one.endswith("b8") for one in moves) == (block == "odd runs")
