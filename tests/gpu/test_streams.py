@@ -175,3 +175,22 @@ def test_it_seals_far_less_if_a_save_waits_for_later_steps(gpu, monkeypatch):
 
     monkeypatch.setattr(RankGuard, "vouches_for", after_every_step)
     assert sealed(gpu, monkeypatch) < 0.5 * 8 * STEPS
+
+
+def test_on_a_cpu_a_save_that_fails_half_way_leaves_no_copy():
+    rank, made, index = new_rank(), [], torch.Tensor.__getitem__
+
+    def the_second_layer_fails(tensor, at):
+        if isinstance(at, torch.Tensor) and len(made) == 2:
+            raise torch.OutOfMemoryError
+        made.extend([result := index(tensor, at)] * isinstance(at, torch.Tensor))
+        return result
+
+    made.append(rows := torch.zeros(1, 2 * BYTES, dtype=torch.uint8))
+    with (
+        mock.patch.object(rank.mover, "_new_rows", return_value=rows),
+        mock.patch.object(torch.Tensor, "__getitem__", the_second_layer_fails),
+    ):
+        rank.save([1])
+    rank.mover._wiper.submit(int).result()
+    assert [bool(copy.any()) for copy in made] == [False, False]

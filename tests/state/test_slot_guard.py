@@ -159,3 +159,30 @@ def test_the_hosts_short_cut_passes_just_what_the_full_check_would_leave_alone(s
         facts[2, batch[strays]] = 0
         passed += is_sound
     assert 200 < passed < 390
+
+
+def test_a_block_whose_slots_count_up_into_the_next_block_is_foreign(rank):
+    rank.table[2, 2:] = torch.tensor([5, 6])
+    assert [ticket for ticket, _, _ in rank.step(plan(2))] == [10]
+    assert rank.table[2].tolist() == [2, 3, 0, 0]
+
+
+@pytest.mark.parametrize("row", [-1, 3])
+def test_a_row_that_is_outside_the_table_is_a_finding_and_harms_no_other(rank, row):
+    rank.rows[0] = row
+    assert rank.step(plan(2)) == [(10, 0, NOBODY)]
+    assert rank.table.tolist() == SOUND
+
+
+def test_a_row_that_two_requests_name_is_nulled_and_no_more(rank):
+    rank.rows[:] = 1
+    assert {ticket for ticket, _, _ in rank.step(plan(2))} == {10, 20}
+    assert rank.table[1].tolist() == [0] * 4
+
+
+def test_the_short_cut_leaves_a_row_that_two_requests_name_to_the_full_check():
+    (owners := Owners(4)).follow(BlockChanges(grants={1: ACME}), 1)
+    table, none = torch.ones(1, 1, dtype=torch.int32), torch.zeros(0, dtype=torch.int64)
+    facts = np.array([[ACME, 0, 1, 0, 0]] * 2).T
+    twice = slots.SlotTable(table, torch.tensor([0, 0]), none, 1)
+    assert not KnownSlots(owners, 1).are_sound(twice, facts)

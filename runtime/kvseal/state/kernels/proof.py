@@ -156,7 +156,9 @@ def _on_slots(checks: Checks, made: _Tables) -> list[Tensor]:
         slots = np.concatenate([row[:count] for row, count in zip(written, counts, strict=True)])
         slots[-1] += 1 << 32
         entries = upload(made.entries(pool, size)).to(dtype)
-        tables.append(SlotTable(entries, upload(made.rows), upload(slots), size))
+        rows = made.rows.copy()
+        rows[len(rows) // 2] = (-1, REQUESTS + 1)[pool]
+        tables.append(SlotTable(entries, upload(rows), upload(slots), size))
         facts.append([made.owners, *made.spans(), counts.cumsum() - counts, counts.cumsum()])
     answers = checks.confine_slots(tables, np.array(facts))
     return [answers, *(tensor for table in tables for tensor in table[:3])]

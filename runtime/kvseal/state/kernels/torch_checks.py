@@ -17,6 +17,8 @@ from kvseal.state.pools import NULL_BLOCK
 
 SOUND = -1
 INT32 = torch.iinfo(torch.int32)
+# The answer for a row that is outside its table: as if it began with the null block.
+NO_SUCH_ROW = -INT32.min
 # A check of slots takes some 16 bytes a slot, which an engine has not set aside.
 MOST_SLOTS = 1 << 22
 # So few take a GPU less time than it takes to ask for them apart.
@@ -126,17 +128,19 @@ def _confine_rows(
 ) -> Tensor:
     """A block's first slot must begin one of the owner's, and the rest must count up from it."""
     (owners, starts, stops), size = facts[:, :, None], table.block_size
-    entries, rows = table.entries[:, :width], table.rows[which].clamp(0, len(table.entries) - 1)
+    entries, named = table.entries[:, :width], table.rows[which]
+    rows = named.clamp(0, len(entries) - 1)
     slots = entries.index_select(0, rows)
     heads, columns = slots[:, ::size], torch.arange(width, dtype=torch.int32, device=slots.device)
     anothers = (_owners_of(heads // size, by_block) != owners) | (heads % size != 0)
     foreign = slots != heads.repeat_interleave(size, 1)[:, :width] + columns % size
     foreign |= anothers.repeat_interleave(size, 1)[:, :width]
-    foreign &= columns < stops
+    foreign &= columns < stops * (rows == named)[:, None]
     # Another stream may be adding to these rows, so a sound entry is never written back.
-    entries.index_add_(0, rows, slots * foreign, alpha=-1)
+    entries.scatter_reduce_(0, rows[:, None].expand_as(slots), (~foreign).to(slots.dtype), "prod")
     found, first = (foreign & (columns >= starts)).max(1)
-    return torch.where(found, _pack(first, slots.gather(1, first[:, None])[:, 0]), SOUND)
+    strays = torch.where(found, _pack(first, slots.gather(1, first[:, None])[:, 0]), SOUND)
+    return strays.masked_fill_(rows != named, NO_SUCH_ROW)
 
 
 def _confine_destinations(

@@ -24,6 +24,7 @@ from kvseal.state.kernels.torch_checks import SOUND, BlockTable, SlotTable
 
 TILE, WARPS = tl.constexpr(2048), 8
 NONE = tl.constexpr((1 << 63) - 1)
+NO_SUCH_ROW = tl.constexpr(torch_checks.NO_SUCH_ROW)
 ARGUMENTS = ["work", "start", "requests", "pools"]
 
 
@@ -107,9 +108,10 @@ def confine_slots(work, start, requests, pools):
     owner, size = tl.load(facts), tl.load(header + 5).to(tl.int32)
 
     number = tl.load(tl.load(header + 6).to(tl.pointer_type(tl.int64)) + request)
-    number = tl.minimum(tl.maximum(number, 0), tl.load(header + 4) - 1)
     first, stop = tl.load(facts + requests), tl.load(facts + 2 * requests).to(tl.int32)
-    if tl.load(header + 8) != 0:
+    if (number < 0) | (number >= tl.load(header + 4)):
+        found = tl.where(stop > 0, NO_SUCH_ROW, NONE).to(tl.int64)
+    elif tl.load(header + 8) != 0:
         found = _confine_row(header, owner, size, _row(header, number, tl.int64), first, stop)
     else:
         found = _confine_row(header, owner, size, _row(header, number, tl.int32), first, stop)
