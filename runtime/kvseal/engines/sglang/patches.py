@@ -175,12 +175,14 @@ SCHEDULER = PatchTable(
         "sglang.srt.mem_cache.allocator:TokenToKVPoolAllocator": {
             "alloc(self, need_size)": MOVES,
             "free(self, free_index)": MOVES,
+            "free_segment(self, free_index, start_pos)": MOVES,
         },
         "sglang.srt.mem_cache.allocator:PagedTokenToKVPoolAllocator": {
             "alloc(self, need_size)": MOVES,
             "alloc_extend(self, ...)": MOVES,
             "alloc_decode(self, ...)": MOVES,
             "_release_page_ids(self, *page_ids)": MOVES,
+            "free_segment(self, free_index, start_pos)": MOVES,
         },
         "sglang.srt.mem_cache.allocator.mamba:MambaSlotAllocator": {
             "_do_alloc(self, need_size)": MOVES,

@@ -92,6 +92,8 @@ class PoolTracker:
         sound = []
         if is_extend := batch.forward_mode.is_extend():
             sound = [self._start(one) for one in batch.reqs if one.kvseal.ticket is None]
+        # A decode step's pages go to its requests in order, which saves reading who got which.
+        taken = self._free[SPACE].only_take() * batch.forward_mode.is_decode()
         table, rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices
         destinations = batch.out_cache_loc
         if self._drafts:
@@ -100,11 +102,11 @@ class PoolTracker:
             new_tokens = np.array(batch.extend_lens) if is_extend else np.zeros_like(lengths)
             if not is_extend:  # the kernels take them from the row
                 destinations = rows[:0]
-            sound.append(self._claim_rows(batch.reqs, table, lengths))
+            sound.append(self._claim_rows(batch.reqs, table, lengths, taken))
         else:
             lengths = batch.seq_lens_cpu.numpy()
             new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
-            sound.append(self._claim(batch, lengths, new_tokens))
+            sound.append(self._claim(batch, lengths, new_tokens, taken))
         used = [Slots(lengths, new_tokens, table, rows, destinations)]
         if self._states:
             sound.append(self._states.claim(batch))
@@ -130,19 +132,25 @@ class PoolTracker:
             self._pages.share(prefix)
         return sound
 
-    def _claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers) -> bool:
+    def _claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers, taken: list[int]) -> bool:
         """Claim the pages that this step's tokens are the first to be written in."""
         size, slots = self._spec.block_size, batch.out_cache_loc
         skipped = (new_tokens - lengths) % size
         if not len(growing := (skipped < new_tokens).nonzero()[0]):
             return True
+        if len(taken) == len(growing):
+            pairs = zip(growing.tolist(), taken, strict=True)
+            grown = [(batch.reqs[at].kvseal.ticket, [page]) for at, page in pairs]
+            return self.supervisor.claim(SPACE, grown)
         stops, pages = new_tokens.cumsum(), (slots.cpu().numpy() // size).tolist()
         starts = stops - new_tokens + skipped
         runs = zip(growing.tolist(), starts[growing].tolist(), stops[growing].tolist(), strict=True)
         claims = [(batch.reqs[at].kvseal.ticket, pages[a:b:size]) for at, a, b in runs]
         return self.supervisor.claim(SPACE, claims)
 
-    def _claim_rows(self, batch: list[Any], table: torch.Tensor, lengths: Numbers) -> bool:
+    def _claim_rows(
+        self, batch: list[Any], table: torch.Tensor, lengths: Numbers, taken: list[int]
+    ) -> bool:
         """Claim the pages that each row has gained since its last step."""
         size, gains = self._spec.block_size, []
         for request, pages in zip(batch, (-(-lengths // size)).tolist(), strict=True):
@@ -153,7 +161,9 @@ class PoolTracker:
             own.claimed = pages
         if not gains:
             return True
-        gained = iter((torch.cat([slots for _, slots in gains]) // size).tolist())
+        if len(taken) != sum(len(slots) for _, slots in gains):
+            taken = (torch.cat([slots for _, slots in gains]) // size).tolist()
+        gained = iter(taken)
         claims = [(ticket, list(itertools.islice(gained, len(slots)))) for ticket, slots in gains]
         return self.supervisor.claim(SPACE, claims)
 

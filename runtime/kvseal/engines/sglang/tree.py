@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvseal.engines.contract import BlockLedger
 from kvseal.engines.patches import nothing
+from kvseal.engines.sglang.free_list import label
 from kvseal.engines.sglang.patches import HYBRID, SCHEDULER
 from kvseal.engines.sglang.pool import SPACE, STATES
 
@@ -104,6 +105,7 @@ class Tree:
             size = self._page_size
             self._spans[node] = _Span([slot // size for slot in data.value[::size].tolist()])
             self.nodes[SPACE] |= dict.fromkeys(self._spans[node].pages, node)
+            label(data.value, self._spans[node].pages)
         span, idle, changed = self._spans[node], not data.lock_ref, {}
         if self._gains_state(node, span) and not is_new:
             changed[STATES] = span.states
@@ -158,4 +160,6 @@ class Tree:
             self._spans[upper] = _Span(span.pages[:count], span.idle)
             self.nodes[SPACE] |= dict.fromkeys(span.pages[:count], upper)
             del span.pages[:count]
+            for node in (upper, lower):
+                label(node.component_data[BASE_COMPONENT_TYPE].value, self._spans[node].pages)
         return result
