@@ -1,5 +1,6 @@
 """What an engine compiles as it starts: where it goes, and who may be given it."""
 
+import asyncio
 import importlib
 import os
 import shutil
@@ -12,7 +13,9 @@ import pytest
 
 from kvseal import Keyring
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import caches, compiled
+from kvseal.engines.api.watch import Watch
+from kvseal.engines.launch import caches, compiled, launcher
+from kvseal.engines.vllm.settings import VLLM
 from tests.golden.samples import RING
 from tests.operator.test_pod_fields import pods
 from tests.vllm.mounts import mount
@@ -115,9 +118,10 @@ def test_a_damaged_archive_is_a_miss_and_is_replaced(claim, damage):
     assert files_in(claim.start("third")) == {KERNEL: b"compiled again"}
 
 
-def test_nothing_that_is_written_once_requests_are_admitted_is_kept(claim):
+def test_only_the_engines_own_files_from_before_the_first_request_are_kept(claim):
     home = claim.start("first")
-    for name in (KERNEL, ".triton/rewritten", ".cache/huggingface/token"):
+    own = f"{caches.BYTECODE}/kvseal/runtime/kvseal.d/kvseal/state/guard.pyc"
+    for name in (KERNEL, ".triton/rewritten", ".cache/huggingface/token", own):
         write(home / name, CODE)
     (home / ".triton/link").symlink_to(claim.env["KVSEAL_KEYRING"])
 
@@ -206,3 +210,21 @@ def test_an_engine_may_write_one_folder_of_the_caches_claim_and_no_weights(uri):
     writable = [(one["subPath"], one["mountPath"]) for one in mounts if not one["readOnly"]]
     told = [("compiled", one["value"]) for one in engine["env"] if one["name"] == compiled.VARIABLE]
     assert writable == told == [("compiled", "/kvseal/compiled")] * uri.startswith("hf")
+
+
+def test_a_launch_restores_them_before_the_engine_is_imported(claim):
+    claim.fill()
+    os.environ |= claim.env | {"HOME": str(home := claim.root / "second")}
+    args = ["--model-dir", str(claim.root), "--socket", "engine.sock"]
+    unrelated = ("logs", "check_settings", "set_env", "Verification")
+    with mock.patch.multiple(launcher, **dict.fromkeys(unrelated, mock.DEFAULT)):
+        launcher._prepare(VLLM, {}, launcher.argument_parser(VLLM).parse_args(args))
+    assert files_in(home) == {KERNEL: CODE}
+
+
+def test_the_files_are_listed_before_the_engine_admits_a_request(claim):
+    with mock.patch("kvseal.engines.api.watch.StoreState"):
+        watch, passed = Watch(mock.Mock(), Pod.from_env(claim.env), mock.Mock()), []
+    with mock.patch.object(compiled, "keep", lambda: passed.append(watch._passed)):
+        assert asyncio.run(watch._test([])) == "passed"
+    assert passed == [False]

@@ -25,6 +25,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from kvseal.core.encoding import keyed_hash
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
+from kvseal.engines.launch import bootstrap
 from kvseal.engines.launch.caches import BYTECODE
 
 log = logging.getLogger(__name__)
@@ -86,12 +87,16 @@ class Archive:
         return True
 
     def files(self) -> Iterator[tuple[Path, int]]:
-        """Each plain file, and when it was last written."""
+        """Each plain file, and when it was last written.
+
+        kvseal's own bytecode is left out, since a revision outlasts an upgrade of kvseal.
+        """
         for top in FOLDERS:
             for folder, _, names in os.walk(self._home / top):
                 for path in map(Path(folder).joinpath, names):
                     with contextlib.suppress(OSError):
-                        if path.is_file() and not path.is_symlink():
+                        is_plain = path.is_file() and not path.is_symlink()
+                        if is_plain and bootstrap.FOLDER not in path.parts:
                             yield path, path.stat().st_mtime_ns
 
     def pack(self, files: dict[Path, int]) -> None:
