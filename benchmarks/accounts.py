@@ -1,5 +1,6 @@
 """Charges each moment to the innermost account. A difference of two runs would drown in noise."""
 
+import functools
 import time
 from collections import defaultdict
 
@@ -8,6 +9,7 @@ _OPEN = ["other"]
 
 
 def charged(account, work, clock=time.perf_counter):
+    @functools.wraps(work)
     def timed(*args, **kwargs):
         _OPEN.append(account)
         started = clock()

@@ -225,6 +225,6 @@ def test_a_launch_restores_them_before_the_engine_is_imported(claim):
 def test_the_files_are_listed_before_the_engine_admits_a_request(claim):
     with mock.patch("kvseal.engines.api.watch.StoreState"):
         watch, passed = Watch(mock.Mock(), Pod.from_env(claim.env), mock.Mock()), []
-    with mock.patch.object(compiled, "keep", lambda: passed.append(watch._passed)):
+    with mock.patch.object(compiled, "keep", side_effect=lambda: passed.append(watch._passed)):
         assert asyncio.run(watch._test([])) == "passed"
     assert passed == [False]

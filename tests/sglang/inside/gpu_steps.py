@@ -23,10 +23,12 @@ def on_a_gpu(core):
     with (gpu := SimulatedGpu()).installed():
         guard = SlotGuard(acks.sender(0), pools, clock=float)
     with mock.patch.object(steps, "guard", guard):
-        yield gpu
-        core.drain()
-        core.follow(enabled=False)
-        core.step(2)
+        try:
+            yield gpu
+        finally:
+            core.drain()
+            core.follow(enabled=False)
+            core.step(2)
     assert core.held() == set()
 
 
@@ -68,8 +70,8 @@ def test_nor_does_a_step_that_speculates(kind):
 
     with on_a_gpu(kind) as gpu:
         for name in "ab":
-            kind.add(name, tokens(2 * kind.page - 30), name, max_tokens=60)
-        kind.step(2)
+            kind.add(name, tokens(kind.page + 9), name, max_tokens=kind.page + 50)
+        kind.step_until(lambda: min(len(kind.sent[name]) for name in "ab") > 1)
         before = pinned()
         with gpu.watched() as counts:
             kind.step_until(lambda: pinned() >= before + 2)

@@ -153,6 +153,7 @@ class GpuCore(Core):
     def __init__(self, asynchronous=True, **more):
         with mock.patch.multiple(core, Runner=Runner, Worker=Worker):
             super().__init__(asynchronous, **more)
+        self.scheduler.use_v2_model_runner = True  # which the CPU build would not
         self.runner, self.read = self.worker.model_runner, self.worker.read
         self.wrapper = mock.Mock(worker=self.worker)
         self.workers = [SimpleNamespace(execute_model=self._execute, model_runner=self.runner)]
