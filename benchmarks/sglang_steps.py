@@ -83,7 +83,7 @@ def obey(pipe, *args):
         pipe.send(getattr(engine, pipe.recv())())
 
 
-def measure(sequences):
+def measure(sequences, *, evicting):
     """A process can hold one scheduler, so kvseal's and a stock one take turns in two."""
     fork, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name in ("kvseal", "stock"):
@@ -105,13 +105,17 @@ def measure(sequences):
 
     try:
         both("step")
-        decode = steps()
-        both("fill_pool")
-        return {"decode": decode, "evicting": steps()}
+        times = {"decode": steps()}
+        if evicting:
+            both("fill_pool")
+            times["evicting"] = steps()
+        return times
     finally:
         for process in processes:
             process.kill()
 
 
 if __name__ == "__main__":
-    print(json.dumps([measure(int(sequences)) for sequences in sys.argv[1:]]))
+    few, many = map(int, sys.argv[1:])
+    # The larger pool is not filled: its batch does not stay whole for that long.
+    print(json.dumps([measure(few, evicting=True), measure(many, evicting=False)]))
