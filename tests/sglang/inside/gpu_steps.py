@@ -63,6 +63,7 @@ def test_a_decode_step_makes_the_host_wait_for_nothing(core):
     assert {step["launches"] for step in spent} == {1, 2}
 
 
+@pytest.mark.wide
 @pytest.mark.having("bigrams")
 def test_nor_does_a_step_that_speculates(kind):
     def pinned():
