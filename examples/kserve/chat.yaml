@@ -37,7 +37,7 @@ spec:
         args: [--engine-socket=/kvseal/socket/engine.sock, --api-keys=/kvseal/tenants]
         env: &stamps
           - {name: KVSEAL_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
-          # From `kvseal fingerprint`. The engine serves no other model.
+          # Put what `kvseal fingerprint` prints for your copy. The engine serves no other.
           - name: KVSEAL_WEIGHTS_SHA256
             value: 8a8407517ea27f4240e1f14e25e6e97aaf444c2c74984a88254c49a02fcdc341
           - name: KVSEAL_TOKENIZER_SHA256

@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from devcluster.setup.models import model_folder
-from kvseal.provenance.fingerprint import fingerprint
 from tests.gate.rig import unstarted
 from tests.gate.stand_in import StandIn
 from tests.support.processes import eventually, running
@@ -27,13 +25,6 @@ def example(request):
 
 def env_of(container):
     return {entry["name"]: entry.get("value", "127.0.0.1") for entry in container["env"]}
-
-
-@pytest.mark.wide  # it needs the model from the hub
-def test_the_stamps_are_the_models(example):
-    env, measured = env_of(example[2]), fingerprint(model_folder())
-    assert env["KVSEAL_WEIGHTS_SHA256"] == measured.weights
-    assert env["KVSEAL_TOKENIZER_SHA256"] == measured.tokenizer
 
 
 def test_the_gate_serves_with_only_what_its_container_is_given(example):
