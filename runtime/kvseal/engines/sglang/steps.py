@@ -45,7 +45,7 @@ class Steps:
     def on_idle(self) -> None:
         if self._tracker.unsettled:
             self._tracker.settle()
-            self._requests = []
+            self._requests, self._numbers = [], self._numbers[:, :0]
         if self._supervisor.violated and self._scheduler.is_fully_idle():
             self._tracker.free_orphans()
         self.scrub()
