@@ -15,6 +15,7 @@ from kvseal.engines.contract import Failed
 from kvseal.engines.launch import self_test
 from kvseal.engines.sglang import pool
 from kvseal.engines.sglang.control import ANSWER_TOKENS
+from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.tracker import STOPPED
 from tests.sglang.inside.checks import after, in_row
 from tests.sglang.inside.core import tokens
@@ -188,6 +189,15 @@ def test_a_drafts_page_is_not_loaded_for_a_prompt_that_goes_on_otherwise(kind):
     kind.follow(scrub="Immediate")
     kind.run("first", prompt := prompt_of(kind))
     assert kind.run("other end", prompt[:-3] + tokens(3)) == kind.grain
+
+
+@pytest.mark.having("store")
+def test_the_pages_of_a_prompt_are_saved_under_the_names_that_the_budget_expects(kind):
+    storage, names = kind.scheduler._storage, []
+    with mock.patch.object(storage.returning, "returns", lambda saved: names.extend(saved) or 0):
+        kind.run("first", prompt_of(kind))
+    size, ahead = kind.scheduler.page_size, storage.returning._ahead
+    assert set(names) == set(keys.of_prompt(kind.requests["first"], size, ahead))
 
 
 # The self-test

@@ -1,11 +1,13 @@
 """HiCache with the sealed back end, on a store in memory."""
 
 import contextlib
+import hashlib
 import threading
 from unittest import mock
 
 import pytest
 
+from kvseal.core.encoding import encode
 from kvseal.store import metrics
 from tests.sglang.inside.checks import PLANTS, misled
 from tests.sglang.inside.core import tokens
@@ -97,10 +99,19 @@ def test_a_prompt_that_the_engine_holds_whole_does_not_wait_for_the_store(stored
 def test_a_spent_budget_still_saves_a_conversation_that_has_come_back(stored):
     storage = stored.scheduler._storage
     # A burst is 24 pages, of which a new conversation may have 3, and a first return 7 more.
-    stored.follow(scrub="Immediate", max_write_rate=storage._store.block_bytes // 5)
+    stored.follow(scrub="Immediate", max_write_rate=storage._pools["kv"].page_bytes // 5)
     with mock.patch.object(storage._budget, "_clock", return_value=storage._budget._filled_at):
         stored.run("spends it", tokens(17))
         stored.run("new", other := tokens(17))
         stored.run("first", first := tokens(9))
         stored.run("second", second := first + tokens(8))
         assert (stored.run("new, again", other), stored.run("second, again", second)) == (0, 16)
+
+
+def test_the_entries_of_a_models_own_kv_keep_their_format(stored):
+    """Change it, and what every running fleet has stored is a miss after the upgrade."""
+    ((staging, store),) = stored.scheduler._storage._pools["kv"]._parts
+    shape = staging.by_page[0].shape
+    layout = f"(1, 'MHATokenToKVPoolHost', 'layer_first', torch.float32, {shape}, 'torch_native')"
+    assert (shape[0], shape[2], staging.by_page.element_size()) == (2, 4, 1)
+    assert store._digest == hashlib.sha256(encode(layout, 0, 1)).digest()

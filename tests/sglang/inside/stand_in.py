@@ -33,7 +33,7 @@ def buffers(pool):
 
 
 def values_in(tensors):
-    return {value for one in tensors for value in one.unique().tolist()} - {0}
+    return {value for one in tensors for value in one.unique_consecutive().tolist()} - {0}
 
 
 class StandIn:
