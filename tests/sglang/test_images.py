@@ -2,6 +2,8 @@
 
 import base64
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -20,7 +22,8 @@ SIDE = 224
 def seeing(runtime, sockets, store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing")
     model = tiny_models.write_seeing(folder / "model")
-    with serving(model, ["--mm-attention-backend=sdpa"], folder, runtime, sockets, store) as live:
+    args = ["--mm-attention-backend=sdpa", "--allow-private-media-hosts"]
+    with serving(model, args, folder, runtime, sockets, store) as live:
         yield live
 
 
@@ -64,10 +67,27 @@ def test_a_bad_image_fails_its_own_request_alone(seeing, tmp_path):
     (file := tmp_path / "image.ppm").write_bytes(base64.b64decode(image(1).partition(",")[2]))
     for url in ("data:image/png;base64,AAAA", str(file), file.as_uri()):
         assert ask(engine, salt, url)[0] == 400, url
-    for extra in (
-        "<|image_pad|>",
-        "<|vision_start|><|image_pad|><|vision_end|>",
-        "<|vision_start|>",
-    ):
-        ask(engine, salt, image(2), extra)
+    for marks in ("<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"):
+        assert ask(engine, salt, image(2), marks)[0] in (400, 500), marks
+    ask(engine, salt, image(2), "<|vision_start|>")
     assert seen(engine, salt, 3)[0] == 0
+
+
+def test_a_redirect_is_not_followed(seeing):
+    engine, env = seeing
+    asked = []
+
+    class Host(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200 if self.path == "/image" else 302)
+            self.send_header("Location", "/image")
+            self.end_headers()
+            self.wfile.write(base64.b64decode(image(4).partition(",")[2]))
+
+    with HTTPServer(("127.0.0.1", 0), Host) as host:
+        threading.Thread(target=host.serve_forever, daemon=True).start()
+        url, salt = f"http://127.0.0.1:{host.server_port}", signed(env, "careless")
+        served = [ask(engine, salt, url + path)[0] == 200 for path in ("/image", "/moved")]
+        host.shutdown()
+    assert (served, asked) == ([True, False], ["/image", "/moved"])

@@ -73,7 +73,13 @@ def write_seeing(folder):
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     config = transformers.Qwen2VLConfig(
         text_config=SMALL | {"vocab_size": len(tokenizer), "rope_parameters": rope},
-        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2},
+        vision_config={
+            "depth": 1,
+            "embed_dim": 32,
+            "hidden_size": 64,
+            "num_heads": 2,
+            "in_chans": 3,
+        },
         **dict(zip(names, tokenizer.convert_tokens_to_ids(marks), strict=True)),
     )
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)

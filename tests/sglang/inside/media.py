@@ -1,11 +1,19 @@
 """SGLang's real cache of media embeddings, round an encoder that counts its calls."""
 
+from array import array
 from unittest import mock
 
 import torch
 from sglang.srt.managers import mm_schedule
-from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
+from sglang.srt.managers.req_types import (
+    MM_PAD_SHIFT_VALUE,
+    Modality,
+    MultimodalDataItem,
+    MultimodalInputs,
+)
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from kvseal.engines.sglang.offload import keys
 from tests.sglang.inside.core import tokens
 
 
@@ -45,8 +53,13 @@ def test_a_stock_core_gives_one_tenant_anothers_embedding_and_keeps_it(stock):
 
 
 def test_nothing_that_follows_an_image_is_stored(stored):
+    """SGLang says so in the salt, in the key, or only by the tokens that stand for the image."""
     with mock.patch.object(stored.scheduler._storage._entries, "put_many") as put:
         send_image(stored, "first", "acme", after=tokens(9))
         stored.drain()
     assert stored.is_sound("first")
     put.assert_not_called()
+    seed = keys._chain.seed(None, stored.requests["first"]._user_cache_salt)
+    for first, is_stored in ((9, True), (MM_PAD_SHIFT_VALUE, False)):
+        names = keys._chain.extend(RadixKey(array("q", [first, 9, 9, 9])), seed, 4)
+        assert bool(keys.parse(names)[0]) == is_stored

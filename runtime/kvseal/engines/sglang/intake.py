@@ -1,7 +1,7 @@
 """Mends how SGLang's API process reads a request, where that would break a promise."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ from sglang.srt.entrypoints.openai.serving_base import OpenAIServingBase
 from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.multimodal import media_io
+from sglang.srt.multimodal.processors.executor import MultimodalProcessorExecutor
 
 from kvseal.engines.sglang.patches import API_SERVER
 
@@ -26,6 +27,7 @@ def install(adapters: Mapping[str, Path]) -> None:
     # The time that a cache saves would tell one tenant of another's messages and tools.
     API_SERVER.replace(parallel_prompt_encode, "_SEGMENT_CACHE_MAX_ENTRY_TOKENS", -1)
     API_SERVER.replace(media_io, "_MAX_MEDIA_URL_REDIRECTS", 0)
+    API_SERVER.wrap(MultimodalProcessorExecutor, "_run", _refuse_stray_marks)
     API_SERVER.uncache()
     _limit_patterns()
 
@@ -76,3 +78,10 @@ def _refuse_what_harms_the_scheduler(create: Any, manager: Any, *args: Any, **kw
         if ids and not 0 <= np.min(ids) <= np.max(ids) < size:
             raise ValueError(f"a token id is not in the vocabulary, which is 0 to {size - 1}")
     return request
+
+
+def _refuse_stray_marks(process: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return process(*args)
+    except StopIteration:  # no future can hold it, so the request would never end
+        raise ValueError("the prompt marks more media than the request has") from None

@@ -80,6 +80,9 @@ API_SERVER = PatchTable(
         "sglang.srt.multimodal.media_io": {
             "_MAX_MEDIA_URL_REDIRECTS": "follows none: the gate sees only a URL's first host",
         },
+        "sglang.srt.multimodal.processors.executor:MultimodalProcessorExecutor": {
+            "_run(self, function, args, kwargs)": "ends a request that marks media it lacks",
+        },
         "jsonschema._keywords": {"re": TIME_LIMIT},
         "jsonschema._legacy_keywords": {"re": TIME_LIMIT},
         "jsonschema._utils": {"re": TIME_LIMIT},

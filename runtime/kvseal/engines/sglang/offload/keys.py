@@ -10,6 +10,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.managers import cache_controller
+from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 from sglang.srt.mem_cache import utils
 
 from kvseal.core.encoding import keyed_hash
@@ -35,9 +36,11 @@ class _Chain:
         return owner + keyed_hash(self.key, self.adapters.get(extra_key or "", extra_key)).hex()
 
     def extend(self, key: Any, before: str, page_size: int) -> list[str]:
-        if key.media_identity.boundaries:  # its tokens do not say which image it has
+        tokens = key.raw_token_ids()
+        # The tokens that stand for an image need not say which it is.
+        if key.media_identity.boundaries or max(tokens, default=0) >= MM_PAD_SHIFT_VALUE:
             before = NOBODY + before[OWNER_DIGITS:]
-        return self.names(key.raw_token_ids(), before, page_size, ahead=key.is_bigram)
+        return self.names(tokens, before, page_size, ahead=key.is_bigram)
 
     def names(self, token_ids: Sequence[int], before: str, page_size: int, ahead: int) -> list[str]:
         """A draft's KV for a token depends on the next one, so a name then looks one `ahead`."""
