@@ -8,6 +8,12 @@ import copy
 
 import torch
 
+# Qwen2-VL's processor imports Qwen3.5, which looks these up.
+NAMED_ONLY = (
+    *("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate"),
+    "qkvzba_split_reshape_cat_contiguous",
+)
+
 
 def register():
     import sgl_kernel
@@ -18,6 +24,9 @@ def register():
     _page_first(mha, mamba)
     _speculation()
     _draft_attention()
+    _latent_attention()
+    for name in NAMED_ONLY:
+        setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", None)
 
 
 def _page_first(*modules):
@@ -129,3 +138,11 @@ def _draft_attention():
     Native.get_cpu_graph_seq_len_fill_value = lambda _: 1  # data-parallel attention pads with it
     DraftBackendFactory.create_decode_backend = lambda factory: Steps(factory)
     DraftBackendFactory.create_draft_extend_backend = lambda factory: None
+
+
+def _latent_attention():
+    """torch's back end reads the pool, so it cannot take MLA's short cut for a new prompt."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    latent = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: latent)

@@ -13,7 +13,13 @@ MODELS = [
         "stand-in",
         test=STAND_IN,
     ),
-    Model("Kimi K2.6, DeepSeek V3", "MLA, with any draft", "stand-in", test=STAND_IN),
+    Model(
+        "Kimi K2.6, DeepSeek V3",
+        "MLA",
+        "live",
+        test=LIVE,
+        note="In fp8, or with a draft, only round a stand-in.",
+    ),
     Model(
         "Qwen3.5, Qwen3-Next",
         "Linear attention and full, with or without MTP",

@@ -50,7 +50,7 @@ def relayed(core):
 def residue(core):
     """The buffers in which a tenant was given memory that held another's tokens."""
     theirs = set()
-    for number in range(8):
+    for number in range(14):
         core.run(f"earlier {number}", prompt := tokens(200), "earlier", max_tokens=4)
         theirs.update(prompt)
     core.run("next", tokens(200), "next")
@@ -98,6 +98,12 @@ def test_tenants_that_overflow_the_pool_and_are_retracted_all_get_their_own_answ
     assert any(one.retraction_count for one in kind.requests.values())
     most = max(len({name[0] for name in step}) for step in kind.steps)
     assert (most == 1) == (batching == "PerBoundary")
+
+
+def test_an_idle_data_parallel_group_takes_an_empty_step_beside_anothers(kind):
+    kind.run("last", tokens(9))
+    kind.scheduler._steps.check(kind.scheduler.dp_attn_adapter.get_idle_batch())
+    kind.scheduler._steps.confirm()
 
 
 @pytest.mark.having("drafts", "overlaps")

@@ -7,7 +7,6 @@ from sglang.srt.managers import io_struct
 
 from kvseal.engines.sglang import ranks
 from kvseal.engines.sglang.environment import RENDEZVOUS
-from tests.sglang.inside.core import tokens
 
 
 def stage(number):
@@ -35,10 +34,3 @@ def test_a_group_takes_a_policy_before_the_requests_that_were_sent_behind_it(sto
     )
     split = stored.scheduler.request_receiver._split_work_and_control_reqs
     assert split([before, policy, other, behind]) == ([before, policy, behind], [other])
-
-
-def test_a_group_that_has_been_idle_takes_an_empty_step_beside_anothers(stored):
-    scheduler = stored.scheduler
-    stored.run("last", tokens(9))
-    scheduler._steps.check(scheduler.dp_attn_adapter.get_idle_batch())
-    scheduler._steps.confirm()

@@ -131,7 +131,7 @@ class Hybrid(Model):
                 continue
             self._write(slot, run[-1])
             if batch.mamba_track_mask is not None and batch.mamba_track_mask[at]:
-                is_prompt = batch.mamba_track_seqlens is not None
+                is_prompt = batch.forward_mode.name in PROMPTS
                 end = batch.mamba_track_seqlens[at] // 64 * 64 - start if is_prompt else 1
                 self._write(batch.mamba_track_indices[at], run[end - 1])
         return super().forward(tokens, positions, batch, **more)
