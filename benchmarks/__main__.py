@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 
 SUITES = (
-    *("vllm", "hybrid", "hits", "store", "scrub", "ledger", "sglang", "purge"),
+    *("vllm", "hybrid", "sglang_serving", "hits", "store", "scrub", "ledger", "sglang", "purge"),
     *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory", "fleet"),
 )
 # What `fleet` is made of. Each can run alone.
