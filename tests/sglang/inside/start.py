@@ -79,6 +79,7 @@ def test_a_resolved_setting_is_refused_by_name():
     for flag in ("--load-format dummy", "--log-level debug", "--grammar-backend outlines"):
         assert judge(*flag.split()).startswith(f"{flag} is refused")
     assert judge("--pp-size=2") == ""
+    assert "a pipeline" in judge("--pp-size=2", "--enable-hierarchical-cache")
 
 
 def test_a_model_that_kvseal_cannot_guard_is_refused():

@@ -18,6 +18,9 @@ def check(args: Any, launch: Launch) -> None:
         raise ConfigError(reason)
     if args.enable_hierarchical_cache and args.disable_radix_cache:
         raise unsupported_by_store("a model for which SGLang turns its radix cache off")
+    # The launcher leaves it unused, by the flags as typed. An entry does not name its stage.
+    if args.enable_hierarchical_cache and (args.pp_size or 1) > 1:
+        raise unsupported_by_store("a pipeline")
 
 
 def check_model(model: Any) -> None:

@@ -76,12 +76,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         try:
             super().run_event_loop()
         finally:
-            self._embeddings.zero_all()
-            if self._relay:
-                self._relay.zero_all()
-            self._steps.guard.zero_all()
-            if self._storage:
-                self._storage.zero_all()
+            # The pool first, in case a later part fails.
+            for part in (self._steps.guard, self._storage, self._embeddings, self._relay):
+                if part is not None:
+                    part.zero_all()
             log.info("zeroed the KV pool")
 
     def set_internal_state(self, message: Any) -> Any:
