@@ -31,14 +31,16 @@ from kvseal.gate.salting import Caller
 from kvseal.probe import client
 from kvseal.probe.experiment import probe
 from kvseal.probe.target import Address, Target, credentials
-from tests.gate.fleet import chat, fleet_of, read_until, scripted_sibling
+from tests.gate.fleet import Fleet, chat, fleet_of, read_until, scripted_sibling
 from tests.gate.rig import ACME, CHAT, COMPLETIONS, HELLO, MESSAGES, STAMPS, ZEPHYR, finish
 from tests.gate.stand_in import ANSWER, USED
 from tests.gate.streaming import RESUMABLE, after, events_of, numbered, numbers, read_events
+from tests.gate.test_identity_file import write
 from tests.gate.test_replicas import credulous
 from tests.gate.test_resume import feed
 from tests.gate.test_stored import echo, fetch, inputs, respond
-from tests.support.processes import eventually
+from tests.gate.test_tokens import FLAGS, NEW, OLD, key_set, token
+from tests.support.processes import eventually, free_port
 
 pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("routing")]
 
@@ -253,10 +255,7 @@ def test_a_request_is_in_flight_only_where_it_runs(fleet, entry, home):
         hold(entry, fleet.at_home_on(home))
         counted = "kvseal_gate_requests_in_flight"
         eventually(lambda: [gate.metric(counted) for gate in (entry, home)] == [0, 1])
-        assert [len(in_flight_at(g)) for g in (entry, home)] == [
-            0,
-            1,
-        ]
+        assert [len(in_flight_at(gate)) for gate in (entry, home)] == [0, 1]
 
 
 def test_a_large_body_and_an_engines_error_cross_whole(fleet, entry, home):
@@ -356,6 +355,54 @@ def test_a_key_revoked_at_either_end_stops_its_request_which_runs_nowhere_else(f
         assert home.engine.hung_up.wait(30)
         assert fleet.counts() == [0, 1, 0, 0]
         home.engine.reset()
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two gates, each with a folder of its own for its identity settings and their keys."""
+    pair = Fleet([free_port(), free_port()])
+    with contextlib.ExitStack() as stack:
+        for _ in pair.ports:
+            folder = tmp_path_factory.mktemp("identity")
+            write(folder / "settings", "--api-keys", tmp_path_factory.mktemp("nobody"))
+            joining = pair.joined(
+                identity=["--identity-file", "settings"], under=["env", f"--chdir={folder}"]
+            )
+            stack.enter_context(joining).identity_folder = folder
+        yield pair
+
+
+GATEWAY = ["--gateway-keys", "keys", "--tenant-header", "X-Team"]
+TOKENS = [*FLAGS, "--jwks-file", "keys"]
+
+
+@pytest.mark.parametrize(
+    ("key", "before", "after"),
+    [
+        (ACME, (GATEWAY, ACME.encode()), (GATEWAY, ZEPHYR.encode())),
+        (token(), (TOKENS, key_set(old=OLD)), (TOKENS, key_set(old=NEW))),
+        (token(), (TOKENS, key_set(old=OLD)), ([*TOKENS, "--jwt-audience=x"], key_set(old=OLD))),
+    ],
+    ids=["a gateway's key", "an issuer's key", "the settings"],
+)
+def test_a_gate_whose_files_are_stale_starts_no_work_on_one_that_has_dropped(
+    pair, key, before, after
+):
+    def give(gate, flags, keys):
+        (gate.identity_folder / "draft").write_bytes(keys)
+        (gate.identity_folder / "draft").replace(gate.identity_folder / "keys")
+        write(gate.identity_folder / "settings", *flags)
+
+    def servers():
+        asking = {"key": key, "headers": [("X-Team", "acme")]}
+        return {pair.server_of(stale, chat(f"number {n}"), **asking) for n in range(24)}
+
+    stale, current = pair.gates
+    for gate in pair.gates:
+        give(gate, *before)
+    eventually(lambda: servers() == {0, 1})
+    give(current, *after)
+    assert servers() == {0}
 
 
 def offer_of(tenant, **more):
@@ -474,6 +521,24 @@ def test_a_tenant_has_its_cap_on_each_replica_and_a_429_only_when_all_are_full(f
         assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
         assert [len(gate.access_lines("one-too-many")) for gate in fleet.gates] == [1, 0, 0, 0]
         assert hold(entry, HELLO, key=ZEPHYR).status == 200
+
+
+def test_a_capped_tenant_cannot_fill_a_gate_with_uploads_that_no_replica_counts_yet(fleet, entry):
+    entry.set_policy(max_tenant_requests=1)
+    slow = [("Content-Length", 100), ("Expect", "100-continue")]
+
+    def is_let_in(stack):
+        upload = stack.enter_context(contextlib.closing(entry.send(b"", headers=slow)))
+        return upload.sock.recv(100).startswith(b"HTTP/1.1 100")
+
+    def uploads_let_in():
+        with contextlib.ExitStack() as stack:
+            let_in = [is_let_in(stack) for _ in range(6)]
+            assert entry.ask(key=ZEPHYR).status == 200
+            return sum(let_in)
+
+    assert uploads_let_in() == 4
+    eventually(lambda: uploads_let_in() == 4)  # those that hung up have left their places
 
 
 def test_a_request_that_an_engine_turned_away_is_served_by_another(fleet, entry, home):

@@ -18,8 +18,8 @@ async def authenticate(gate: Gate, exchange: Exchange) -> Identity:
     gate.authenticator.check()
     if not exchange.from_sibling:
         identity = await gate.authenticator.authenticate(exchange.request)
-    elif await gate.authenticator.has_revoked(identity := exchange.caller.identity):
-        raise unauthenticated("the API key was revoked")
+    elif not await gate.authenticator.would_admit(identity := exchange.caller.identity):
+        raise unauthenticated("this replica does not know the key that proved the caller")
     exchange.access.tenant_label = tenant_label(gate.pod.ring(), identity.tenant)
     exchange.checked_at = time.monotonic()
     gate.tenants.note(identity.tenant)

@@ -113,9 +113,10 @@ async def screen(gate: Gate, exchange: Exchange) -> None:
     """Receive the body, and keep of it what the engine may see."""
     exchange.resumable = resumption.is_asked_for(exchange.request)
     if exchange.route.method == "POST":
-        data = await body.read(exchange.request, exchange.reserve)
-        exchange.access.elsewhere = False  # a sibling's request is ours once it has come whole
-        exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
+        with room.arriving(gate, exchange):
+            data = await body.read(exchange.request, exchange.reserve)
+            exchange.access.elsewhere = False  # a sibling's request is ours once it has come whole
+            exchange.screened = await gate.workers.screen(exchange.route, data, exchange.tenant)
         exchange.received = data if exchange.movable else b""
 
 

@@ -1,6 +1,8 @@
 """The room that a request takes on this replica, and what decides where it asks for it."""
 
-from kvseal.gate import metrics
+import contextlib
+
+from kvseal.gate import limits, metrics
 from kvseal.gate.exchange import Exchange
 from kvseal.gate.parts import Gate
 from kvseal.gate.refusal import unavailable
@@ -11,14 +13,24 @@ from kvseal.gate.screening import opening
 
 def count(gate: Gate, exchange: Exchange, key: bytes | None = None) -> None:
     """Count a request as served here, unless its tenant is at its cap."""
-    own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
-    admitted = gate.tenants.admit(exchange.tenant, own or gate.settings.max_tenant_requests)
+    admitted = gate.tenants.admit(exchange.tenant, _cap(gate, exchange))
     exchange.while_in_flight.enter_context(admitted)
     # Only the engine's work is load, or a tenant's slow downloads could keep others off a replica.
     if gate.settings.siblings and exchange.request.method == "POST":
         exchange.while_in_flight.enter_context(gate.router.running(key))
     if label := exchange.access.tenant_label:
         exchange.while_in_flight.enter_context(gate.totals.in_flight(label))
+
+
+def arriving(gate: Gate, exchange: Exchange) -> contextlib.AbstractContextManager[None]:
+    """Cap a tenant's unplaced requests at what the replicas that one may ask could take.
+
+    No replica counts them yet, so a capped tenant's slow uploads could otherwise fill this gate.
+    """
+    if not exchange.movable:
+        return contextlib.nullcontext()
+    replicas = 1 + min(len(gate.siblings.ready()), 2 * limits.OFFERS)
+    return gate.tenants.arriving(exchange.tenant, _cap(gate, exchange) * replicas)
 
 
 def hold_body(gate: Gate, exchange: Exchange) -> None:
@@ -44,3 +56,8 @@ def conversation(gate: Gate, exchange: Exchange) -> bytes | None:
         return None
     digest = caller.scoped(own, screened.narrowing).digest(ring)
     return conversation_key(ring, digest, screened.opening)
+
+
+def _cap(gate: Gate, exchange: Exchange) -> int:
+    own = gate.pod.policy().for_tenant(exchange.tenant).max_requests
+    return own or gate.settings.max_tenant_requests

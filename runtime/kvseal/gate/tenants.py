@@ -32,6 +32,7 @@ class ByteCounts:
 class Tenants:
     def __init__(self) -> None:
         self._requests: Counter[str] = Counter()
+        self._arriving: Counter[str] = Counter()
         self._generations: Counter[Generation] = Counter()
         self._bodies = ByteCounts()
         self._seen: set[int] = set()
@@ -50,9 +51,11 @@ class Tenants:
 
     def admit(self, tenant: str, most: int) -> contextlib.AbstractContextManager[None]:
         """Count a request for this block, unless the tenant already has `most`."""
-        if self._requests[tenant] >= most:
-            raise too_many(f"{most} requests" if most > 1 else "1 request")
-        return counted(self._requests, tenant)
+        return _capped(self._requests, tenant, most)
+
+    def arriving(self, tenant: str, most: int) -> contextlib.AbstractContextManager[None]:
+        """Likewise, and apart, for a request that has no replica yet."""
+        return _capped(self._arriving, tenant, most)
 
     @contextlib.contextmanager
     def holding_body(self, tenant: str) -> Iterator[Reserve]:
@@ -97,6 +100,14 @@ def counted(counts: Counter[T], key: T) -> Iterator[None]:
         yield
     finally:
         _add(counts, key, -1)
+
+
+def _capped(
+    counts: Counter[str], tenant: str, most: int
+) -> contextlib.AbstractContextManager[None]:
+    if counts[tenant] >= most:
+        raise too_many(f"{most} requests" if most > 1 else "1 request")
+    return counted(counts, tenant)
 
 
 def _add(counts: Counter[T], key: T, amount: int) -> None:

@@ -19,7 +19,7 @@ class Identity:
     realm: str | None = None
     """The settings that it was proved under. Under others, the same name may be a stranger's."""
     key_digest: bytes = field(default=b"", repr=False)
-    """Of the tenant's own API key, if that is what proved it."""
+    """Of the key that proved it: the tenant's, the gateway's, or the issuer's public one."""
 
 
 class Authenticator(Protocol):
@@ -33,6 +33,9 @@ class Authenticator(Protocol):
 
     async def authenticate(self, request: "web.BaseRequest") -> Identity:
         """Raise a Refusal unless the request proves exactly one identity."""
+
+    async def would_admit(self, identity: Identity) -> bool:
+        """Whether the key by which a sibling proved an identity would prove it here."""
 
     async def has_revoked(self, identity: Identity) -> bool:
         """Whether the requests that an identity has begun must end."""

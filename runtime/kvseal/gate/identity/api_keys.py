@@ -63,6 +63,9 @@ class ApiKeys:
     async def authenticate(self, request: web.BaseRequest) -> Identity:
         return await identify(request, self._verify)
 
+    async def would_admit(self, identity: Identity) -> bool:
+        return not await self.has_revoked(identity)
+
     async def has_revoked(self, identity: Identity) -> bool:
         return await self._holder(identity.key_digest) != identity.tenant
 

@@ -32,12 +32,17 @@ class TrustedHeaders:
         self._digests()
 
     async def authenticate(self, request: web.BaseRequest) -> Identity:
-        if self._digests().isdisjoint(map(key_file.digest_of, credentials(request))):
+        if not (known := self._digests() & set(map(key_file.digest_of, credentials(request)))):
             raise unauthenticated("the API key is not the gateway's; send requests through it")
         if (tenant := _name(request, self._tenant)) is None:
             raise unauthenticated(f"the gateway named no tenant in the {self._tenant} header")
         user, agent = _name(request, self._user), _name(request, self._agent)
-        return Identity(tenant, user, agent, names_users=self._user is not None)
+        return Identity(
+            tenant, user, agent, names_users=self._user is not None, key_digest=min(known)
+        )
+
+    async def would_admit(self, identity: Identity) -> bool:
+        return identity.key_digest in self._digests()
 
     async def has_revoked(self, identity: Identity) -> bool:
         """Never: replacing the gateway's key must not end every tenant's requests."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import hashlib
 import json
 import logging
 import math
@@ -13,6 +15,7 @@ from typing import Any, Protocol, Self
 
 import aiohttp
 import jwt
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from yarl import URL
 
 from kvseal.core.errors import ConfigError
@@ -48,6 +51,12 @@ class KeySet:
         if not (keys := [key for member in members for key in _signing_keys(member, algorithms)]):
             raise ConfigError(f"it holds no sound signing key for {' or '.join(algorithms)}")
         return cls(keys)
+
+    @functools.cached_property
+    def digests(self) -> dict[jwt.PyJWK, bytes]:
+        """Of each key itself, since an issuer may give a new key an old one's id."""
+        form = Encoding.DER, PublicFormat.SubjectPublicKeyInfo
+        return {one: hashlib.sha256(one.key.public_bytes(*form)).digest() for one in self.keys}
 
     def find(self, key_id: object, algorithm: str) -> jwt.PyJWK | None:
         """The key that a token names. It may leave out the id if only one key suits."""

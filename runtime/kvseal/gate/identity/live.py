@@ -42,6 +42,10 @@ class LiveIdentity:
         loaded.authenticator.check()
         return replace(await loaded.authenticator.authenticate(request), realm=loaded.realm)
 
+    async def would_admit(self, identity: Identity) -> bool:
+        loaded = await self._ready()
+        return loaded.realm == identity.realm and await loaded.authenticator.would_admit(identity)
+
     async def has_revoked(self, identity: Identity) -> bool:
         """Ask only the settings that proved the identity, so that a change fails no request."""
         loaded = self._current()

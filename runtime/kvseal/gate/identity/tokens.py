@@ -51,12 +51,17 @@ class Tokens:
     async def authenticate(self, request: web.BaseRequest) -> Identity:
         return await identify(request, self._verify)
 
+    async def would_admit(self, identity: Identity) -> bool:
+        if identity.key_digest not in self.keys.current().digests.values():
+            await self.keys.look_again()
+        return identity.key_digest in self.keys.current().digests.values()
+
     async def has_revoked(self, identity: Identity) -> bool:
         """Never: a token only expires, which ends no request that it has begun."""
         return False
 
     async def _verify(self, token: str) -> Identity:
-        claims = await self._signed_claims(token)
+        claims, signer = await self._signed_claims(token)
         if (audience := _value(claims, self.audience_claim)) is None:
             raise _invalid(f"it names no audience in the claim {self.audience_claim}")
         if self.audience not in (audience if isinstance(audience, list) else [audience]):
@@ -64,21 +69,21 @@ class Tokens:
         if (tenant := _name(claims, self.tenant_claim)) is None:
             raise _invalid(f"it names no tenant in the claim {self.tenant_claim}")
         user, agent = _name(claims, self.user_claim), _name(claims, self.agent_claim)
-        return Identity(tenant, user, agent, names_users=True)
+        return Identity(tenant, user, agent, names_users=True, key_digest=signer)
 
-    async def _signed_claims(self, token: str) -> dict[str, Any]:
-        """The claims of a token that the issuer signed and that has not expired."""
+    async def _signed_claims(self, token: str) -> tuple[dict[str, Any], bytes]:
+        """The claims of an unexpired token that the issuer signed, and its key's digest."""
         try:
             unverified = jwt.get_unverified_header(token)
             algorithm, key_id = unverified.get("alg", ""), unverified.get("kid")
             if algorithm not in self.algorithms:
                 raise _invalid(f"its algorithm is not {' or '.join(self.algorithms)}")
-            if (key := self.keys.current().find(key_id, algorithm)) is None:
+            if not (keys := self.keys.current()).find(key_id, algorithm):
                 await self.keys.look_again()
-                key = self.keys.current().find(key_id, algorithm)
-            if key is None:
+                keys = self.keys.current()
+            if (key := keys.find(key_id, algorithm)) is None:
                 raise _invalid("its kid and algorithm name none of the issuer's keys")
-            return jwt.decode(
+            claims = jwt.decode(
                 token,
                 key,
                 algorithms=self.algorithms,
@@ -90,6 +95,7 @@ class Tokens:
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
             problem = next((text for kind, text in PROBLEMS.items() if type(error) is kind), None)
             raise _invalid(problem or "it is not a JWT that the issuer signed") from None
+        return claims, keys.digests[key]
 
 
 def _value(claims: dict[str, Any], claim: str) -> object:
