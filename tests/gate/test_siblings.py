@@ -104,6 +104,13 @@ def test_a_request_that_every_bound_declines_is_served_here_or_else_where_least_
     assert unbounded == [OWN.host, "10.0.0.2", "10.0.0.1"]
 
 
+def test_a_request_that_three_idle_replicas_decline_is_offered_to_three_others():
+    network = Network(12)
+    network.loads = dict.fromkeys(network.loads, 1) | dict.fromkeys(network.ranked()[:3], 0)
+    network.round()
+    assert len({host for host, _ in network.candidates()} - {OWN.host}) == 6
+
+
 @pytest.mark.parametrize("name", ["acme", "\U0001f600", "\ud83d\ude00", 'a"\r\nX: y', "\udce9"])
 def test_an_offer_carries_each_name_exactly(name):
     identity = Identity(name, name, name, names_users=True, realm="r", key_digest=b"\0\xff")

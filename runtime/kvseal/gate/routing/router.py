@@ -50,19 +50,23 @@ class Router:
         ranked = ranking(key, [self._own, *siblings]) if key else [self._own, *_by_load(siblings)]
         if key and holder in ranked:
             ranked.insert(0, ranked.pop(ranked.index(holder)))
-        offers, mean = 0, self._mean(siblings)
+        asked: set[str] = set()
+        mean = self._mean(siblings)
         for rank, name in enumerate(ranked):
             sibling, home = siblings.get(name), bool(key and not rank)
             # A home is asked whatever we last heard of it, since a miss costs more than an offer.
             if not sibling or (sibling.ready and (home or has_room(sibling.load, mean))):
                 yield sibling, Claim(key, home, mean)
-                offers, mean = offers + bool(sibling), self._mean(siblings)
-            if offers == limits.OFFERS:
+                asked.update([name] if sibling else [])
+                mean = self._mean(siblings)
+            if len(asked) == limits.OFFERS:
                 break
         # The bound spreads load, and never refuses a request.
         yield None, Claim(key)
         siblings = self._siblings.ready()
-        for name in _by_load(siblings)[: limits.OFFERS]:
+        # One that has declined may have done so for a tenant's cap or key, and would again.
+        last = sorted(_by_load(siblings), key=asked.__contains__)[: limits.OFFERS]
+        for name in _by_load({name: siblings[name] for name in last}):
             yield siblings[name], Claim(key)
 
     def _mean(self, siblings: dict[str, Sibling]) -> float:
