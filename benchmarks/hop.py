@@ -29,6 +29,7 @@ async def _rows(seconds):
             stack.callback(writer.close)
         return [
             await _first_token(engine, connections, data, seconds),
+            await _work(engine, connections, data, home, entry),
             await _relaying(engine, connections[1], data, home, entry),
         ]
 
@@ -75,6 +76,25 @@ async def _first_token(engine, connections, data, seconds):
         f"limit {ALLOWED_DELAY * 1e3} ms; {direct * 1e3:.2f} ms in all with no hop",
         [one / ALLOWED_DELAY for one in added],
         at_most=1,
+    )
+
+
+async def _work(engine, connections, data, home, entry):
+    """Both gates' CPU time for a whole request. It leaves out the waits for a core."""
+
+    async def spent(connection):
+        before = home.cpu_seconds() + entry.cpu_seconds()
+        for _ in range(REQUESTS_A_TURN):
+            await (await engine.open_stream(connection, data)).finish()
+        return (home.cpu_seconds() + entry.cpu_seconds() - before) / REQUESTS_A_TURN
+
+    turns = [[await spent(connection) for connection in connections] for _ in range(FEWEST_TURNS)]
+    direct, passed_on = map(statistics.median, zip(*turns, strict=True))
+    return Row(
+        "hop: the gates' CPU time for a request, 32 KiB prompt",
+        f"{passed_on * 1e3:.2f} ms",
+        f"no hop {direct * 1e3:.2f} ms",
+        [passed_on / direct for direct, passed_on in turns],
     )
 
 
