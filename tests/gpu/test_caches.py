@@ -87,13 +87,15 @@ def test_the_next_pod_of_a_revision_starts_with_what_the_first_compiled(claim):
     assert CODE not in sealed
 
 
-@pytest.mark.parametrize("other", ["revision", "image", "keyring"])
+@pytest.mark.parametrize("other", ["revision", "image", "keyring", "key"])
 def test_nobody_else_is_given_it_even_under_their_own_name(claim, other):
     archive, env = claim.fill(), {"KVSEAL_REVISION": "f" * 16} if other == "revision" else {}
     if other == "image":
         os.environ["KVSEAL_IMAGE_DIGEST"] = "sha256:other"
     if other == "keyring":
         Keyring.generate().save(claim.env["KVSEAL_KEYRING"])
+    if other == "key":
+        Keyring.load(path := claim.env["KVSEAL_KEYRING"]).staged().rotated().save(path)
     archive.rename(compiled.Archive(claim.folder, claim.root, Pod.from_env(claim.env | env)).path)
     assert files_in(claim.start("second", **env)) == {}
 
@@ -116,6 +118,21 @@ def test_a_damaged_archive_is_a_miss_and_is_replaced(claim, damage):
     write(home / KERNEL, b"compiled again")
     become_ready()
     assert files_in(claim.start("third")) == {KERNEL: b"compiled again"}
+
+
+def test_a_pipe_in_its_place_holds_no_start_up(claim, caplog):
+    (archive := claim.fill()).unlink()
+    os.mkfifo(archive)
+    assert files_in(claim.start("second")) == {}
+    assert "not a plain file" in caplog.text
+
+
+def test_no_byte_of_a_forgery_is_written_to_the_pods_disk(claim):
+    os.truncate(claim.fill(), 1 << 20)
+    with mock.patch("tempfile.TemporaryFile") as made:
+        made.return_value.__exit__.return_value = False
+        assert files_in(claim.start("second")) == {}
+    made.return_value.__enter__.return_value.write.assert_not_called()
 
 
 def test_only_the_engines_own_files_from_before_the_first_request_are_kept(claim):
@@ -186,13 +203,14 @@ def test_bytecode_goes_to_the_home_only_if_the_image_has_none(image, has_bytecod
 
 
 def test_flashinfer_finds_its_kernels_in_a_folder_that_it_can_write(image, tmp_path):
-    package, scratch = image / caches.CUBINS, tmp_path / "scratch"
+    package, scratch = image / caches.CUBINS, tmp_path / caches.MIRROR
     write(package / "__init__.py", b"import pathlib; FOLDER = pathlib.Path(__file__).parent")
     for name in ("kernel.cubin", "kernel.cubin.lock"):
         write(package / "cubins" / "moe" / name, CODE)
     before = files_in(image)
-    scratch.mkdir()
-    caches.mirror_cubins(lambda: scratch)
+    os.environ["HOME"] = str(tmp_path)
+    write(scratch / caches.CUBINS / "from the last start", b"")
+    caches.mirror_cubins()
     folder = importlib.import_module(caches.CUBINS).FOLDER / "cubins" / "moe"
     assert (folder / "kernel.cubin").read_bytes() == CODE
     (folder / "kernel.cubin.lock").write_bytes(b"")

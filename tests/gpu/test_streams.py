@@ -16,6 +16,7 @@ from kvseal.state.acks import Count
 from kvseal.state.guard import RankGuard
 from kvseal.state.kernels.torch_blocks import Copier
 from kvseal.transfer import mover
+from kvseal.transfer.slabs import Slabs
 from tests.state.rig import NO_GPU
 
 BLOCKS, BYTES = 9, 16
@@ -125,6 +126,13 @@ def test_a_save_for_which_no_memory_can_be_pinned_is_dropped(gpu, rank):
         rank.save([1])
     rank.wait_for_saves()
     assert rank.stored(1) == []
+
+
+def test_batches_of_every_size_are_pinned_in_slabs_of_one_size_and_never_overlap(gpu):
+    slabs, counts = Slabs(gpu, largest=50), [1, 5, 2, 4, 3, 5, 5, 1]
+    rows = [slabs.rows(count, 10).fill_(n) for n, count in enumerate(counts)]
+    assert [len(slab) for slab in gpu.buffers] == [128] * 3
+    assert [one.unique().tolist() for one in rows] == [[n] for n in range(len(counts))]
 
 
 def test_a_transfer_of_no_blocks_still_ends(rank):

@@ -21,6 +21,7 @@ from kvseal.state.pools import PoolKind
 from kvseal.transfer.channel import Channel
 from kvseal.transfer.layout import Layout
 from kvseal.transfer.plan import Transfer
+from kvseal.transfer.slabs import Slabs
 from kvseal.transfer.store import BlockStore, count_dropped
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Mover:
         self._guard, self._device, self._stores = guard, guard.device, stores
         self._pools = [choice.copier(layout.views, self._device) for layout in layouts]
         sizes = [store.batch * store.block_bytes for store in stores]
+        self._slabs = Slabs(self._device, max(sizes, default=0))
         self.loading = Channel(self._device, max(sizes, default=0))
         # The model waits for a checkpoint's copy, which therefore stands in line behind no other.
         lines = [spec.kind is PoolKind.CHECKPOINT for spec in guard.specs]
@@ -174,7 +176,7 @@ class Mover:
         return None if self._clock() < load.deadline else False
 
     def _new_rows(self, batch: Transfer) -> torch.Tensor:
-        return self._device.host_buffer(len(batch.blocks), self._pools[batch.pool].block_bytes)
+        return self._slabs.rows(len(batch.blocks), self._pools[batch.pool].block_bytes)
 
     def _wipe_after(self, rows: torch.Tensor, copied: Event) -> None:
         self._wiper.submit(copied.synchronize)

@@ -4,10 +4,11 @@ import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 BYTECODE = ".cache/kvseal/bytecode"
+# Always the same place: FlashInfer rebuilds what it has compiled if that path changes.
+MIRROR = ".cache/kvseal/mirror"
 CUBINS = "flashinfer_cubin"
 
 
@@ -24,21 +25,22 @@ def cache_bytecode(package: str) -> None:
         sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path.home() / BYTECODE)
 
 
-def mirror_cubins(new_folder: Callable[[], Path]) -> None:
+def mirror_cubins() -> None:
     """Put a writable mirror of FlashInfer's package of kernels first on the path.
 
     FlashInfer makes links and locks in that package. Its variable for another folder is ignored by
     some releases, and makes the others download every kernel again.
     """
     source = _source_of(CUBINS)
-    if source is None or os.access(source.parent, os.W_OK):
+    if source is None or os.access(source.parent, os.W_OK) or not os.access(Path.home(), os.W_OK):
         return
-    scratch = new_folder()
+    shutil.rmtree(scratch := Path.home() / MIRROR, ignore_errors=True)
+    scratch.mkdir(parents=True)
     for folder, _, files in os.walk(source.parent):
         (mirror := scratch / CUBINS / Path(folder).relative_to(source.parent)).mkdir()
         for file in map(Path(folder).joinpath, files):
             if file.suffix == ".py":  # it finds its kernels by its own path
-                shutil.copyfile(file, mirror / file.name)
+                shutil.copy2(file, mirror / file.name)
             elif file.suffix != ".lock":
                 (mirror / file.name).symlink_to(file)
     sys.path.insert(0, str(scratch))

@@ -11,11 +11,12 @@ import logging
 import os
 import secrets
 import shutil
+import stat
 import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -24,6 +25,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 
 from kvseal.core.encoding import keyed_hash
 from kvseal.core.errors import ConfigError
+from kvseal.core.keyring import derive
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import bootstrap
 from kvseal.engines.launch.caches import BYTECODE
@@ -38,6 +40,7 @@ SUFFIX = ".compiled"
 CHUNK_BYTES, MOST_BYTES = 1 << 20, 8 << 30
 UNUSED_SECONDS = 7 * 24 * 3600
 
+Write = Callable[[bytes], object]
 _missed: list["Archive"] = []
 
 
@@ -63,14 +66,18 @@ class Archive:
     def __init__(self, folder: Path, home: Path, pod: Pod) -> None:
         ring, self._home = pod.ring(), home
         made_by = pod.provenance.revision, os.environ.get("KVSEAL_IMAGE_DIGEST", "")
-        self._key = keyed_hash(ring.identity_key("compiled"), *made_by)
-        name = keyed_hash(ring.identity_key("compiled-name"), *made_by)[:16].hex()
+        # Under the current key, so that whoever has an older keyring cannot forge one.
+        self._key = keyed_hash(derive(ring.current.secret, "compiled"), *made_by)
+        name = keyed_hash(derive(ring.current.secret, "compiled-name"), *made_by)[:16].hex()
         self.path = folder / f"{name}{SUFFIX}"
 
     def unpack(self) -> bool:
         try:
-            with self.path.open("rb") as sealed, tempfile.TemporaryFile() as plain:
-                self._open(sealed, plain)
+            with _plain_file(self.path) as sealed, tempfile.TemporaryFile() as plain:
+                size = os.fstat(sealed.fileno()).st_size
+                # First with no writing, or a forgery could fill the pod's disk.
+                for write in (len, plain.write):
+                    self._open(sealed, size, write)
                 plain.seek(0)
                 with tarfile.open(fileobj=plain) as tar:
                     tar.extractall(self._home, filter="data")
@@ -129,17 +136,18 @@ class Archive:
         sealed.write(VERSION + nonce)
         size = plain.tell()
         plain.seek(0)
-        _pass(plain, size, sealing, sealed)
+        _pass(plain, size, sealing, sealed.write)
         sealed.write(sealing.finalize() + sealing.tag)
 
-    def _open(self, sealed: IO[bytes], unverified: IO[bytes]) -> None:
+    def _open(self, sealed: IO[bytes], size: int, write_unverified: Write) -> None:
         """Raises InvalidTag unless what it has written is what was sealed."""
+        sealed.seek(0)
         version, nonce = sealed.read(1), sealed.read(NONCE_BYTES)
-        size = os.fstat(sealed.fileno()).st_size - 1 - NONCE_BYTES - TAG_BYTES
+        size -= 1 + NONCE_BYTES + TAG_BYTES
         if version != VERSION or len(nonce) < NONCE_BYTES or size < 0:
             raise InvalidTag
         opening = Cipher(algorithms.AES(self._key), modes.GCM(nonce)).decryptor()
-        _pass(sealed, size, opening, unverified)
+        _pass(sealed, size, opening, write_unverified)
         opening.finalize_with_tag(sealed.read(TAG_BYTES).ljust(TAG_BYTES))
 
     def _drop_unused(self) -> None:
@@ -149,8 +157,17 @@ class Archive:
                     path.unlink()
 
 
-def _pass(source: IO[bytes], size: int, cipher: CipherContext, target: IO[bytes]) -> None:
+def _plain_file(path: Path) -> IO[bytes]:
+    """Opening a pipe in its place would never return."""
+    file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb")
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError("it is not a plain file")
+    return file
+
+
+def _pass(source: IO[bytes], size: int, cipher: CipherContext, write: Write) -> None:
     if size > MOST_BYTES:
         raise OSError(f"it is over {MOST_BYTES >> 30} GiB")
     for done in range(0, size, CHUNK_BYTES):
-        target.write(cipher.update(source.read(min(size - done, CHUNK_BYTES))))
+        write(cipher.update(source.read(min(size - done, CHUNK_BYTES))))

@@ -110,7 +110,7 @@ def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace)
     copies = adapters.copy_verified(folders, _scratch("adapters")) if folders else {}
     compiled.restore(pod)
     caches.cache_bytecode(kind.package)
-    caches.mirror_cubins(lambda: _scratch("cubins"))
+    caches.mirror_cubins()
     return Start(pod, model_dir, args.socket, args.engine_args, copies, verification, draft=drafts)
 
 
