@@ -254,8 +254,11 @@ class Core:
                 worker.Extension.kvseal_attach(one, supervisor.acks, supervisor.pools)
         supervisor.acks.joined()
 
+    def request(self, *args, **kwargs):
+        return request(*args, **kwargs)
+
     def add(self, *args, **kwargs):
-        return self.submit(request(*args, **kwargs))
+        return self.submit(self.request(*args, **kwargs))
 
     def submit(self, made):
         self._prompts[made.request_id] = list(made.prompt_token_ids)
@@ -301,6 +304,11 @@ class Core:
 
     def computed(self, name):
         return sum(step.num_scheduled_tokens.get(name, 0) for step in self.steps)
+
+    def hit(self, name):
+        """How many tokens the request did not have to compute when it first began."""
+        news = (new for step in self.steps for new in step.scheduled_new_reqs)
+        return next((new.num_computed_tokens for new in news if new.req_id == name), 0)
 
     def blocks_of(self, name):
         return self.scheduler.kv_cache_manager.get_block_ids(name)[0]

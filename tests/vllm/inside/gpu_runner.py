@@ -110,6 +110,7 @@ class Runner(model_runner.GPUModelRunner):
         unused = "sampler lora_state prompt_logprobs_worker draft_tokens_handler eplb step_timing"
         vars(self).update({name: mock.MagicMock() for name in [*unused.split(), "kv_connector"]})
         self.kv_connector.no_forward.return_value = None
+        self.kv_connector.add_kv_checksums.return_value = None  # from 0.36 on
         self.model_state = mock.MagicMock(num_new_sampled_tokens_per_step=1)
         self.model_state.prepare_inputs.return_value = {}
         self.cudagraph_manager = SimpleNamespace(dispatch=eagerly)

@@ -12,6 +12,7 @@ from tests.vllm.inside.core import Core, config, refusal
 # Each is of one release alone.
 OLDER = {patches.RUNNER_V1, patches.RECURRENT_V1}
 ABSENT = OLDER if vllm.__version_tuple__ >= (0, 35) else {patches.TOOL_PARSERS}
+ABSENT |= {patches.CHECKPOINTS} if vllm.__version_tuple__ < (0, 36) else set()
 
 
 def test_each_row_that_is_missing_or_has_another_signature_stops_the_start_by_name():

@@ -15,11 +15,13 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.worker import mamba_utils
 
 from kvseal.core.encoding import encode
-from kvseal.engines.vllm import formats, recurrent
+from kvseal.core.pod import Pod
+from kvseal.engines.vllm import formats, recurrent, resolved
 from tests.vllm.inside import core as rig
 from tests.vllm.inside.core import BLOCK, ENV, refusal
 from tests.vllm.inside.isolation import plant_once
 from tests.vllm.inside.planned import Core, Layer, Model
+from tests.vllm.inside.watch import PASSED, Engine, watched
 from tests.vllm.models import STAND_INS
 from tests.vllm.mounts import set_policy
 
@@ -63,10 +65,10 @@ every_kind = pytest.mark.parametrize("model", KINDS.values(), ids=KINDS)
 
 def run(core, name, first, tenant="acme", **more):
     """Returns how many tokens were a hit. The request must have read its own state alone."""
-    request = core.add(name, core.prompt(first), tenant, **more)
+    core.add(name, core.prompt(first), tenant, **more)
     core.drain()
     assert (core.read(name), core.endings[name]) == ({first}, "length")
-    return len(request.prompt_token_ids) - core.computed(name)
+    return core.hit(name)
 
 
 def test_these_are_the_kinds_that_the_table_of_models_speaks_of():
@@ -87,6 +89,12 @@ def test_a_hit_stays_in_its_boundary_and_a_purge_zeroes_what_a_stock_flush_leave
         else:
             assert core.scheduler.reset_prefix_cache()
         assert core.holds_data() == (not sealed)
+
+
+@every_kind
+def test_the_self_test_passes_and_decodes_a_step_of_each_of_its_requests(model):
+    assert watched(Engine(core := Core(model))) == [PASSED]
+    assert [len(tokens) for tokens in core.tokens.values()][:3] == [2] * 3
 
 
 @every_kind
@@ -175,12 +183,38 @@ def test_a_hit_loads_just_a_window_or_one_state(kind, loaded, saved):
     assert (sorted(cores[1].moved("loads")), sorted(cores[0].moved("saves"))) == (loaded, saved)
 
 
-def test_a_state_that_a_kernel_writes_from_amid_a_step_is_saved():
+def in_one_step(**more):
+    """A core that takes a whole prompt in a step, and so writes a state from amid it."""
     changes = {f"scheduler_config__max_num_{one}_tokens": 192 for one in ("batched", "scheduled")}
-    first, second = (Core(KINDS["recurrent with checkpoints"], store=True, **changes) for _ in "ab")
-    run(first, "a", SECRET)
+    return Core(KINDS["recurrent with checkpoints"], **changes, **more)
+
+
+def test_a_state_from_amid_a_step_is_saved():
+    run(first := in_one_step(store=True), "a", SECRET)
     assert len([step for step in first.steps if step.num_scheduled_tokens]) == 1
-    assert run(second, "a", SECRET) == 4 * BLOCK
+    assert run(in_one_step(store=True), "a", SECRET) == 4 * BLOCK
+
+
+@pytest.mark.parametrize("scrub", ["Deferred", "Immediate"])
+def test_a_state_from_amid_a_step_is_a_hit_and_is_zeroed_like_any_other(scrub, asynchronous):
+    set_policy(ENV, scrub=scrub)
+    core = in_one_step(asynchronous=asynchronous)
+    assert [run(core, name, SECRET) for name in "ab"] == [0, 4 * BLOCK * (scrub == "Deferred")]
+    assert core.holds_data() == (scrub == "Deferred")
+    set_policy(ENV, generation=1)
+    core.settle()
+    assert not core.holds_data()
+
+
+def test_a_state_from_amid_a_spoiled_step_stops_the_request_that_has_hit_it():
+    core = in_one_step()
+    pool = [spec.kind for spec in core.scheduler.supervisor.pools].index("checkpoint")
+    core.add("a", core.prompt(SECRET))
+    plant_once(core.worker, "a", 40, column=4, table=pool)
+    core.step()
+    core.add("b", core.prompt(SECRET))
+    core.drain()
+    assert (core.hit("b"), core.endings) == (4 * BLOCK, {"a": "error", "b": "error"})
 
 
 @pytest.mark.parametrize("kind", ["window", "recurrent"])
@@ -289,6 +323,14 @@ def test_no_two_groups_stages_or_shapes_of_state_have_one_format():
     assert len({*formats_of(Model((STATE, FULL))), *formats_of(Model((turned, FULL)))}) == 3
 
 
+def test_each_draft_model_has_formats_of_its_own(monkeypatch):
+    found = set()
+    for stamp in ("", "a" * 64, "b" * 64):
+        monkeypatch.setenv("KVSEAL_DRAFT", stamp)
+        found.update(formats_of(Model((FULL,))))
+    assert len(found) == 3
+
+
 def test_scales_are_inside_the_pages_that_are_stored_or_the_store_is_refused():
     spec = Layer(FP8).declared(BLOCK, 0)
     spec = TritonAttentionBackend.customize_spec(getattr(spec, "spec", spec))
@@ -316,6 +358,16 @@ def test_what_moves_a_recurrent_state_unchecked_is_refused_by_name():
     with mock.patch.object(type(rig.config().model_config), "is_hybrid", True):
         assert "--pipeline-parallel-size" in refusal(Core, replace(model, stages=2))
         assert refusal(Core, model) is None
+
+
+@pytest.mark.parametrize(("modules", "is_refused"), [(1, False), (3, True)])
+def test_a_draft_of_several_modules_is_refused_since_it_keeps_hidden_states(modules, is_refused):
+    settings = Core(KINDS["indexer with a draft"]).settings
+    settings.speculative_config.method = "mtp"
+    described = settings.model_config.hf_config
+    described.n_predict = described.num_nextn_predict_layers = modules
+    said = refusal(resolved.check, settings, Pod.from_env())
+    assert ("more than one MTP module" in said) if is_refused else (said is None)
 
 
 def test_a_recurrent_layer_or_model_state_that_nobody_has_read_is_refused_by_name():

@@ -93,8 +93,9 @@ def test_an_adapters_entries_are_its_own_and_go_by_its_hash_and_not_its_name():
     def computed(name, hashes):
         with mock.patch.dict(ENV, KVSEAL_ADAPTERS=json.dumps(hashes)):
             core = Core(False, store=True)
+        core.scheduler.lora_config = SimpleNamespace(max_loras=1)
         made = request("a", SECRET)
-        made.lora_request = name and SimpleNamespace(lora_name=name, lora_path=name)
+        made.lora_request = name and SimpleNamespace(lora_name=name, lora_path=name, lora_int_id=1)
         core.submit(made)
         core.drain()
         return core.computed("a")

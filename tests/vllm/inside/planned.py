@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1 import kv_cache_interface as kv
@@ -22,13 +23,14 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvseal.engines.vllm import connector, formats
+from kvseal.engines.vllm import checkpoints, connector, formats
 from tests.vllm.inside import core as rig
 from tests.vllm.inside.core import BLOCK, RIGHT, WRONG
 
 DRAFTS = 3
 REJECTED = 777
 HAS_LAYER_CONFIGS = hasattr(kv, "KVCacheLayerConfig")  # from 0.35 on
+DETACHES_CHECKPOINTS = vllm.__version_tuple__ >= (0, 36)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Runner(rig.Runner):
     def holds_data(self, block):
         return any(pages[block].any() for *_, pages in self.layers)
 
-    def attend(self, name, tokens, computed, drafts):
+    def attend(self, name, tokens, computed, drafts, exports):
         """Whether all that was read was right, and the first tokens of the prompts that made it.
 
         `tokens` ends with the one after the step's last, which a draft head is given.
@@ -127,6 +129,8 @@ class Runner(rig.Runner):
             values = _values(seen, f"{layer_name} {self._shard}", pages.shape[-1])
             if layer.recurrent:
                 read, wanted = self._recur(layer, pages, table, values, computed, kept)
+                for _, covered, block in (one for one in exports if one[0] == pool):
+                    pages[block] = values[computed + covered - 1]
             else:
                 # A compressed layer has one state for every so many tokens.
                 step, ahead = spec.tokens_per_state, int(layer.draft)
@@ -144,9 +148,10 @@ class Runner(rig.Runner):
         size, states = self.model_block, pages[:, 0, 0]
         read = states[table[(computed - 1) // size], None].copy()[: bool(computed)]
         last, running = (kept - 1) // size, (len(values) - 1) // size
+        in_table = layer.checkpoints and not DETACHES_CHECKPOINTS
         if len(values) > kept:
             states[table[running : running + 1 + self._drafts]] = values[-1]
-        elif layer.checkpoints and computed < last * size and table[last - 1]:
+        elif in_table and computed < last * size and table[last - 1]:
             states[table[last - 1]] = values[last * size - 1]
         states[table[last]] = values[kept - 1]
         return read, values[computed - 1]
@@ -184,7 +189,8 @@ class Worker(rig.Worker):
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
             self._computed[name] = end = start + count - drafts
             tokens = (self._prompts[name] + [RIGHT] * end)[: end + 1]
-            is_right, firsts = runner.attend(name, tokens, start, drafts)
+            exports = list(checkpoints.exported(output, name))
+            is_right, firsts = runner.attend(name, tokens, start, drafts, exports)
             self.read[name] |= firsts
             if not is_right:
                 self.read[name].add(WRONG)
@@ -247,8 +253,8 @@ class Core(rig.Core):
             handshakes[place] = one.connector.get_handshake_metadata()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
 
-    def add(self, *args, **kwargs):
-        return super().add(*args, hasher=self._hasher, **kwargs)
+    def request(self, *args, **kwargs):
+        return super().request(*args, hasher=self._hasher, **kwargs)
 
     def _merged(self, results):
         return self._aggregator.aggregate(results) if self.worker.connector else results[0]

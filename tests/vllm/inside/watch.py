@@ -16,7 +16,7 @@ from kvseal.engines.vllm.control import Control
 from kvseal.state import metrics
 from kvseal.state.table_guard import TableGuard
 from tests.vllm import mounts
-from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core, request
+from tests.vllm.inside.core import BLOCK, ENV, RIGHT, Core
 from tests.vllm.inside.isolation import OTHER, SECRET, plant_once
 
 RESULTS = ("passed", "failed", "inconclusive")
@@ -43,16 +43,16 @@ class Engine:
         return [self.scheduler.answer(call)]
 
     async def add_request(self, name, prompt, params, data_parallel_rank):
-        self.before_request(
-            made := request(name, prompt["prompt_token_ids"], salt=prompt["cache_salt"])
-        )
+        tokens, salt = prompt["prompt_token_ids"], prompt["cache_salt"]
+        made = self.core.request(name, tokens, salt=salt, max_tokens=params.max_tokens)
+        self.before_request(made)
         self.core.submit(made)
         while name not in self.core.endings:
             self.step()
         answer = SimpleNamespace(
             finished=True,
             outputs=[SimpleNamespace(finish_reason=self.core.endings[name])],
-            num_cached_tokens=max(made.num_prompt_tokens - self.core.computed(name), 0),
+            num_cached_tokens=self.core.hit(name),
         )
         return mock.Mock(get=mock.AsyncMock(return_value=answer))
 
@@ -181,7 +181,7 @@ def test_an_engine_that_ignores_the_salt_fails_the_self_test():
     assert watched(engine) == [failed("its own request ended in an error")]
 
     engine = Engine(Core(False))
-    engine.core.computed = lambda name: 1
+    engine.core.hit = lambda name: 1
     assert watched(engine) == [failed("a prompt got a hit in another boundary")]
 
 
@@ -203,7 +203,8 @@ def test_a_scrubber_that_stops_working_on_one_rank_fails_the_next_run():
 def test_a_scrubber_that_zeroes_the_wrong_memory_fails_the_self_test():
     core = Core(False)
     core.worker.model_runner.kv = core.kv.clone()
-    assert watched(Engine(core)) == [failed("the scrubber does not see the KV pool")]
+    blind = "the scrubber does not see the KV pool, or a part of it"
+    assert watched(Engine(core)) == [failed(blind)]
 
 
 def test_a_worker_that_checks_no_table_fails_the_self_test():

@@ -26,7 +26,7 @@ from kvseal.engines.contract import (
 )
 from kvseal.engines.launch import adapters, fatal
 from kvseal.engines.patches import nothing
-from kvseal.engines.vllm import formats
+from kvseal.engines.vllm import checkpoints, formats
 from kvseal.engines.vllm.patches import CONNECTOR
 from kvseal.engines.vllm.resolved import DATA_PARALLEL_RANKS
 
@@ -108,20 +108,28 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             # It may count drafts. They come after the prompt, and only that is saved.
             computed = self._requests[name].num_computed_tokens + tokens
             if self._planner.has_unsaved(name, computed):
-                tables = self._kv_cache_manager.get_block_ids(name)
-                step.saves += self._planner.save(name, tables, computed, self._checkpoints(name))
+                tables, states = self._blocks_of(name, scheduler_output)
+                step.saves += self._planner.save(name, tables, computed, states)
         return step
 
-    def _checkpoints(self, request_id: str) -> set[int]:
-        """The request's blocks that vLLM has indexed as the state at the end of their column."""
-        groups = self._kv_cache_manager.coordinator.single_type_managers
-        return {
+    def _blocks_of(self, request_id: str, output: Any) -> tuple[list[list[int]], set[int]]:
+        """The request's tables, and those of their blocks that hold the state at a column's end."""
+        pools, manager = self._supervisor.pools, self._kv_cache_manager
+        tables = list(map(list, manager.get_block_ids(request_id)))
+        states = {
             block.block_id
-            for pool, group in zip(self._supervisor.pools, groups, strict=True)
+            for pool, group in zip(pools, manager.coordinator.single_type_managers, strict=True)
             if pool.kind is PoolKind.CHECKPOINT
             for columns, block in enumerate(group.req_to_blocks[request_id], start=1)
             if block.block_hash_num_tokens == columns * pool.block_size
         }
+        before = self._requests[request_id].num_computed_tokens
+        for at, tokens, block in checkpoints.exported(output, request_id):
+            columns, rest = divmod(before + tokens, pools[at].block_size)
+            if not rest:
+                tables[at][columns - 1] = block
+                states.add(block)
+        return tables, states
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.failed_recving:

@@ -9,6 +9,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from kvseal.engines.contract import BlockFormat, Layout, Transfer, unknown_layout
+from kvseal.engines.launch import draft
 from kvseal.engines.settings import unsupported_by_store
 
 # Raise it when the bytes of a block's row change their meaning: old entries then become misses.
@@ -53,7 +54,7 @@ def share_of(config: Any, cache: Any, tensors: Mapping[str, torch.Tensor]) -> Sh
     parallel, layers = config.parallel_config, config.compilation_config.static_forward_context
     rank, copies = get_tensor_model_parallel_rank(), cache.kv_tp_replicas
     common = [ROW_FORMAT, rank - rank % copies, parallel.tensor_parallel_size]
-    common.append(config.cache_config.cache_dtype)
+    common += [config.cache_config.cache_dtype, *filter(None, [draft.stamped()])]
     # Replicas on other hardware may pick kernels that pack a block differently.
     kernels = [_kernel_of(layers[name]) for name in sorted(tensors)]
     is_whole = len(cache.kv_cache_groups) == parallel.pipeline_parallel_size == 1

@@ -133,6 +133,18 @@ SCHEDULER = PatchTable(
         ),
     },
 )
+# From 0.36 on.
+CHECKPOINTS = PatchTable(
+    "vLLM",
+    {
+        "vllm.v1.core.kv_cache_manager:KVCacheManager": {
+            "take_mamba_prefill_checkpoints(self)": "gives an owner to a block that is in no table",
+        },
+        "vllm.v1.core.sched.output:SchedulerOutput": {
+            "mamba_prefill_checkpoints": "saves those blocks by it",
+        },
+    },
+)
 
 WORKER = PatchTable(
     "vLLM",

@@ -138,8 +138,14 @@ def _isolation(config: Any) -> Iterator[str]:
 def _state(config: Any) -> Iterator[str]:
     if config.cache_config.use_replayssm:
         yield f"--use-replayssm is refused: {REPLAY_SSM}"
+    speculation = config.speculative_config
+    if speculation and speculation.method == "mtp" and speculation.use_multi_module_mtp():
+        yield (
+            "speculation with more than one MTP module is refused: it keeps each request's last "
+            "hidden states outside the KV pool; use --spec-tokens=1"
+        )
     model, stages = config.model_config, config.parallel_config.pipeline_parallel_size
-    if (model.is_hybrid or model.is_attention_free) and config.speculative_config and stages > 1:
+    if (model.is_hybrid or model.is_attention_free) and speculation and stages > 1:
         yield (
             "--speculative-config with --pipeline-parallel-size is refused for Mamba or linear "
             "attention: a stage then moves a state some steps after its table was checked"

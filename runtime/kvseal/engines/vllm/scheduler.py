@@ -137,6 +137,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         output.kvseal_plan = supervisor.plan_step(
             map(tickets.__getitem__, output.num_scheduled_tokens)
         )
+        self._tracker.checkpoints.release()
         return output
 
     def update_from_output(

@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from kvseal.core.errors import ConfigError
 from kvseal.engines.contract import FileAcks, IdSpace, PoolKind, PoolSpec, Supervisor, Ticket
+from kvseal.engines.vllm.checkpoints import DetachedCheckpoints
 from kvseal.engines.vllm.patches import SCHEDULER
 
 # All groups draw on one pool of blocks.
@@ -55,6 +56,7 @@ class PoolTracker:
         self.tickets: dict[str, Ticket] = {}
         self.ended_in_error: list[Any] = []
         self._fresh: list[Any] = []  # taken from the pool since the ledger was last told
+        self.checkpoints = DetachedCheckpoints(manager, self._claim, config.max_concurrent_batches)
         if pools:
             self._blocks = self.supervisor.ledger.spaces[SPACE]
             SCHEDULER.wrap(self._pool, "get_new_blocks", self._taken)
@@ -86,6 +88,10 @@ class PoolTracker:
             allowed = [copy for copy in copies if supervisor.may_copy(SPACE, copy[0], copy[1])]
             output.kv_cache_block_copies = allowed or None
 
+    def _claim(self, request_id: str, block: int) -> bool:
+        self._report_fresh()
+        return self.supervisor.claim(SPACE, [(self.tickets[request_id], [block])])
+
     def end_in_error(self, request_ids: Iterable[str]) -> None:
         status = RequestStatus.FINISHED_ERROR
         self.ended_in_error += self._scheduler.finish_requests(request_ids, status)
@@ -101,7 +107,8 @@ class PoolTracker:
 
     def spoiled_by(self, ticket: Ticket) -> dict[str, set[int]]:
         sound = max(ticket.request.num_computed_tokens - ticket.request.num_in_flight_tokens, 0)
-        return {SPACE: self._blocks_from(ticket, sound)} if self._groups else {}
+        detached = self.checkpoints.written_by(ticket.request_id)
+        return {SPACE: self._blocks_from(ticket, sound) | detached} if self._groups else {}
 
     def holds(self, ticket: Ticket, spoiled: Mapping[str, Set[int]]) -> bool:
         return not self._blocks_from(ticket, 0).isdisjoint(spoiled[SPACE])
