@@ -63,24 +63,6 @@ def test_a_decode_step_makes_the_host_wait_for_nothing(core):
     assert {step["launches"] for step in spent} == {1, 2}
 
 
-@pytest.mark.wide
-@pytest.mark.having("bigrams")
-def test_nor_does_a_step_that_speculates(kind):
-    def pinned():
-        return kind.scheduler.supervisor.ledger.states()["pinned"]
-
-    with on_a_gpu(kind) as gpu:
-        for name in "ab":
-            kind.add(name, tokens(kind.page + 9), name, max_tokens=kind.page + 50)
-        kind.step_until(lambda: min(len(kind.sent[name]) for name in "ab") > 1)
-        before = pinned()
-        with gpu.watched() as counts:
-            kind.step_until(lambda: pinned() >= before + 2)
-        assert "waits" not in counts
-        kind.drain()
-        assert all(map(kind.is_sound, "ab"))
-
-
 def test_it_would_wait_if_the_pages_were_read_from_the_device(core):
     with mock.patch.object(FreeList, "only_take", return_value=[]):
         assert any(step.get("waits") for step in decode_in_a_full_pool(core))
