@@ -15,7 +15,7 @@ from pathlib import Path
 
 SUITES = (
     *("vllm", "hybrid", "sglang_serving", "hits", "store", "scrub", "ledger", "sglang", "purge"),
-    *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory", "fleet"),
+    *("fairness", "gate", "grammars", "envelope", "fingerprint", "memory", "fleet", "nodes"),
 )
 # What `fleet` is made of. Each can run alone.
 PARTS = ("fleet.placement", "fleet.budget", "fleet.routers", "fleet.first_token", "hop")

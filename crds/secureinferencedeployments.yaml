@@ -301,6 +301,13 @@ spec:
                         rule: '!has(self.value) || !has(self.valueFrom)'
                     maxItems: 128
                     type: array
+                  nodes:
+                    default: 1
+                    description: Pods in a replica. `args` give the parallelism of them all; `resources`
+                      are each one's.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   resources:
                     properties:
                       requests:
@@ -632,10 +639,15 @@ spec:
                     in ['--api-server-count', '--headless', '--omni', '--data-parallel-multi-port-external-lb'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: the model is verified in this pod alone''.format([self.args.map(x,
-                    x.split(''='', 2)[0] in [''--nnodes'', ''--data-parallel-address''], x.split(''='',
-                    2)[0])[0]])'
+                    x.split(''='', 2)[0] in [''--data-parallel-address''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
-                    in ['--nnodes', '--data-parallel-address'])
+                    in ['--data-parallel-address'])
+                - fieldPath: .args
+                  messageExpression: '''%s is refused: kvseal places the ranks itself; set engine.nodes,
+                    or KVSEAL_NODES with no operator''.format([self.args.map(x, x.split(''='', 2)[0] in
+                    [''--nnodes''], x.split(''='', 2)[0])[0]])'
+                  rule: self.type != 'vLLM' || !has(self.args) || !self.args.exists(x, x.split('=', 2)[0]
+                    in ['--nnodes'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: kvseal enforces boundaries through this hook''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--scheduler-cls'', ''--worker-cls'', ''--worker-extension-cls'',
@@ -717,6 +729,12 @@ spec:
                     '--checkpoint-engine-wait-weights-before-ready', '--modelopt-checkpoint-restore-path',
                     '--remote-instance-weight-loader-start-seed-via-transfer-engine'])
                 - fieldPath: .args
+                  messageExpression: '''%s is refused: a draft model must be measured, so name it under
+                    model.draft''.format([self.args.map(x, x.split(''='', 2)[0] in [''--speculative-draft-model-path'',
+                    ''--decrypted-draft-config-file''], x.split(''='', 2)[0])[0]])'
+                  rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
+                    2)[0] in ['--speculative-draft-model-path', '--decrypted-draft-config-file'])
+                - fieldPath: .args
                   messageExpression: '''%s is refused: an adapter must be measured, so name it under model.adapters''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--enable-lora'', ''--lora-paths''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
@@ -738,13 +756,18 @@ spec:
                   rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
                     2)[0] in ['--tokenizer-worker-num', '--use-ray'])
                 - fieldPath: .args
-                  messageExpression: '''%s is refused: the model is verified in this pod alone''.format([self.args.map(x,
-                    x.split(''='', 2)[0] in [''--nnodes'', ''--node-rank'', ''--dist-init-addr'', ''--nccl-init-addr'',
-                    ''--encoder-only'', ''--language-only'', ''--elastic-ep-backend''], x.split(''='',
+                  messageExpression: '''%s is refused: kvseal places the ranks itself; set engine.nodes,
+                    or KVSEAL_NODES with no operator''.format([self.args.map(x, x.split(''='', 2)[0] in
+                    [''--nnodes'', ''--node-rank'', ''--dist-init-addr'', ''--nccl-init-addr''], x.split(''='',
                     2)[0])[0]])'
                   rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
-                    2)[0] in ['--nnodes', '--node-rank', '--dist-init-addr', '--nccl-init-addr', '--encoder-only',
-                    '--language-only', '--elastic-ep-backend'])
+                    2)[0] in ['--nnodes', '--node-rank', '--dist-init-addr', '--nccl-init-addr'])
+                - fieldPath: .args
+                  messageExpression: '''%s is refused: the model is verified in this pod alone''.format([self.args.map(x,
+                    x.split(''='', 2)[0] in [''--encoder-only'', ''--language-only'', ''--elastic-ep-backend'',
+                    ''--decoupled-spec-role''], x.split(''='', 2)[0])[0]])'
+                  rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
+                    2)[0] in ['--encoder-only', '--language-only', '--elastic-ep-backend', '--decoupled-spec-role'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: kvseal enforces boundaries through this hook''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--radix-cache-backend'', ''--warmups''], x.split(''='',
@@ -774,11 +797,11 @@ spec:
                 - fieldPath: .args
                   messageExpression: '''%s is refused: it keeps a cache that all tenants share''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--enable-response-store'', ''--enable-session-radix-cache'',
-                    ''--enable-streaming-session'', ''--enable-multimodal'', ''--enable-mm-global-cache''],
-                    x.split(''='', 2)[0])[0]])'
+                    ''--enable-streaming-session'', ''--enable-mm-global-cache'', ''--enable-prefix-mm-cache'',
+                    ''--trust-mm-content-hashes''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
                     2)[0] in ['--enable-response-store', '--enable-session-radix-cache', '--enable-streaming-session',
-                    '--enable-multimodal', '--enable-mm-global-cache'])
+                    '--enable-mm-global-cache', '--enable-prefix-mm-cache', '--trust-mm-content-hashes'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: it would write prompts or outputs to the log''.format([self.args.map(x,
                     x.split(''='', 2)[0] in [''--log-requests'', ''--crash-dump-folder'', ''--export-metrics-to-file'',
@@ -801,14 +824,16 @@ spec:
                     2)[0] in ['--enable-custom-logit-processor', '--trust-request-chat-template'])
                 - fieldPath: .args
                   messageExpression: '''%s is refused: kvseal cannot yet check or scrub the state that
-                    it keeps''.format([self.args.map(x, x.split(''='', 2)[0] in [''--speculative-algorithm'',
+                    it keeps''.format([self.args.map(x, x.split(''='', 2)[0] in [''--enable-multi-layer-eagle'',
                     ''--dllm-algorithm'', ''--enable-unified-memory'', ''--enable-memory-saver'', ''--enable-page-major-kv-layout'',
-                    ''--enable-kv-cache-sharding'', ''--enable-prefill-cp'', ''--kv-canary'', ''--enable-return-routed-experts'',
+                    ''--enable-kv-cache-sharding'', ''--enable-prefill-cp'', ''--kv-canary'', ''--enable-int8-mamba-checkpoint'',
+                    ''--enable-linear-replayssm'', ''--enable-linear-replayssm-spec'', ''--enable-return-routed-experts'',
                     ''--enable-return-indexer-topk''], x.split(''='', 2)[0])[0]])'
                   rule: self.type != 'SGLang' || !has(self.args) || !self.args.exists(x, x.split('=',
-                    2)[0] in ['--speculative-algorithm', '--dllm-algorithm', '--enable-unified-memory',
+                    2)[0] in ['--enable-multi-layer-eagle', '--dllm-algorithm', '--enable-unified-memory',
                     '--enable-memory-saver', '--enable-page-major-kv-layout', '--enable-kv-cache-sharding',
-                    '--enable-prefill-cp', '--kv-canary', '--enable-return-routed-experts', '--enable-return-indexer-topk'])
+                    '--enable-prefill-cp', '--kv-canary', '--enable-int8-mamba-checkpoint', '--enable-linear-replayssm',
+                    '--enable-linear-replayssm-spec', '--enable-return-routed-experts', '--enable-return-indexer-topk'])
                 - fieldPath: .env
                   messageExpression: '''%s is refused: it opens routes that replace weights and run code
                     in the workers''.format([self.env.map(x, x.name in [''VLLM_SERVER_DEV_MODE''], x.name)[0]])'
@@ -864,6 +889,11 @@ spec:
                   messageExpression: '''%s is refused: it would move cached state out of the engine unsealed''.format([self.env.map(x,
                     x.name in [''SGLANG_CUDA_COREDUMP''], x.name)[0]])'
                   rule: self.type != 'SGLang' || !has(self.env) || !self.env.exists(x, x.name in ['SGLANG_CUDA_COREDUMP'])
+                - fieldPath: .env
+                  messageExpression: '''%s is refused: kvseal cannot yet check or scrub the state that
+                    it keeps''.format([self.env.map(x, x.name in [''SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT''],
+                    x.name)[0]])'
+                  rule: self.type != 'SGLang' || !has(self.env) || !self.env.exists(x, x.name in ['SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT'])
                 - fieldPath: .env
                   messageExpression: '''%s is refused: it would write prompts or outputs to the log''.format([self.env.map(x,
                     x.name in [''DUMPER_ENABLE'', ''DUMPER_SERVER_PORT''], x.name)[0]])'

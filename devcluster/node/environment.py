@@ -6,6 +6,7 @@ import re
 from devcluster.node.api import Api, NotYet, Object
 
 REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+ENTRY = re.compile(r"(labels|annotations)\['(.+)'\]")
 BAD_CONFIG = "CreateContainerConfigError"
 
 
@@ -16,6 +17,8 @@ def expand(text: str, env: dict[str, str]) -> str:
 
 def field(pod: Object, path: str) -> str:
     section, _, name = path.partition(".")
+    if entry := ENTRY.fullmatch(name):
+        return str(pod[section].get(entry[1], {}).get(entry[2], ""))
     if not isinstance(value := pod[section].get(name), str):
         raise NotYet(BAD_CONFIG, f"the dev node does not support the field {path}")
     return value

@@ -1,5 +1,5 @@
-# The gate and kvseal's launcher in a LeaderWorkerSet, with no kvseal operator.
-# docs/standalone.md makes the two Secrets, and says what is now yours to do.
+# The gate and kvseal's launcher in a LeaderWorkerSet of two pods a replica, with no
+# kvseal operator. docs/standalone.md makes the two Secrets, and says what is now yours to do.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -7,12 +7,26 @@ metadata:
 data:
   policy.json: '{"version": 1, "ttl": 600, "epoch": 900, "generation": 0}'
 ---
+# The ranks' ports ask for no key. This opens them to this set's pods alone, and the gate's to all.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: chat
+spec:
+  podSelector: &ours {matchLabels: {leaderworkerset.sigs.k8s.io/name: chat}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: *ours}]
+    - ports: [{port: 8000}, {port: 8001}]
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: chat-gate # LeaderWorkerSet takes the name `chat` for a headless Service of its own
 spec:
-  selector: {leaderworkerset.sigs.k8s.io/name: chat}
+  selector:
+    leaderworkerset.sigs.k8s.io/name: chat
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
   ports: [{name: http, port: 8000, targetPort: http}]
 ---
 apiVersion: v1
@@ -21,7 +35,9 @@ metadata:
   name: chat-replicas # gates find one another by it, and route each conversation to its cache
 spec:
   clusterIP: None
-  selector: {leaderworkerset.sigs.k8s.io/name: chat}
+  selector:
+    leaderworkerset.sigs.k8s.io/name: chat
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
   ports: [{name: replicas, port: 8002}]
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
@@ -31,15 +47,14 @@ metadata:
 spec:
   replicas: 1
   leaderWorkerTemplate:
-    # The launcher refuses an engine that spans pods, since it verifies and scrubs only its own.
-    # Tensor parallelism over one pod's GPUs is allowed.
-    size: 1
-    workerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
       spec:
         automountServiceAccountToken: false
         terminationGracePeriodSeconds: 330
-        securityContext: {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532}
-        initContainers:
+        securityContext: &user {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532}
+        initContainers: &prepare
           - name: inject
             image: &kvseal registry.example.com/kvseal:0.1.0
             command: [kvseal, inject, /kvseal/runtime]
@@ -71,6 +86,10 @@ spec:
               - {name: KVSEAL_KEYRING, value: /kvseal/keys/keyring.json}
               - {name: KVSEAL_POLICY, value: /kvseal/policy/policy.json}
               - {name: KVSEAL_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+              # LeaderWorkerSet sets these three in every container.
+              - {name: KVSEAL_NODES, value: $(LWS_GROUP_SIZE)}
+              - {name: KVSEAL_NODE_RANK, value: $(LWS_WORKER_INDEX)}
+              - {name: KVSEAL_LEADER, value: $(LWS_LEADER_ADDRESS)}
               - {name: HOME, value: /tmp}
               - {name: USER, value: kvseal}
             ports: [{name: http, containerPort: 8000, protocol: TCP}]
@@ -87,10 +106,15 @@ spec:
               - {name: keys, mountPath: /kvseal/keys, readOnly: true}
               - {name: policy, mountPath: /kvseal/policy, readOnly: true}
               - {name: tenants, mountPath: /kvseal/tenants, readOnly: true}
-          - name: engine
+          - &engine
+            name: engine
             image: vllm/vllm-openai:v0.35.0
             command: [env, PYTHONPATH=/kvseal/runtime, python3, -m, kvseal.engines.vllm]
-            args: [--model-dir=/kvseal/model, --socket=/kvseal/socket/engine.sock, --]
+            args:
+              - --model-dir=/kvseal/model
+              - --socket=/kvseal/socket/engine.sock
+              - --
+              - --pipeline-parallel-size=2
             env: *stamps
             resources:
               limits: {nvidia.com/gpu: "1"}
@@ -110,4 +134,22 @@ spec:
           - {name: shm, emptyDir: {medium: Memory}}
           - {name: keys, secret: {secretName: chat-keyring}}
           - {name: tenants, secret: {secretName: chat-tenants}}
+          - {name: policy, configMap: {name: chat-policy}}
+    workerTemplate:
+      spec:
+        automountServiceAccountToken: false
+        terminationGracePeriodSeconds: 330
+        securityContext: *user
+        initContainers: *prepare
+        containers:
+          - <<: *engine
+            readinessProbe: {tcpSocket: {port: 29402}}
+            # It works on until its leader has drained.
+            lifecycle: {preStop: {httpGet: {path: /drained, port: 29402}}}
+        volumes:
+          - {name: runtime, emptyDir: {}}
+          - {name: model, emptyDir: {}}
+          - {name: socket, emptyDir: {}}
+          - {name: shm, emptyDir: {medium: Memory}}
+          - {name: keys, secret: {secretName: chat-keyring}}
           - {name: policy, configMap: {name: chat-policy}}

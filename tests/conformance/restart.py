@@ -169,7 +169,10 @@ class Restart:
             store.start()
         if flavour.trusts_past_saves:
             evict(engine, signed(env, "crowd"))
-        eventually(lambda: engine.complete(prompt, salt) and len(store.keys(env, tenant)) == 2)
+        entries = 2 * store.ranks
+        eventually(
+            lambda: engine.complete(prompt, salt) and len(store.keys(env, tenant)) == entries
+        )
 
     def test_a_request_that_leaves_no_token_to_sample_does_not_stop_the_engine(self, engine, salt):
         body = {"prompt": "1 1 1 1", "cache_salt": salt, "top_p": 0.9, "max_tokens": 8}

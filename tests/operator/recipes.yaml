@@ -17,11 +17,11 @@
   store: true
 - name: glm-5.3-bf16-two-nodes
   model: zai-org/GLM-5.3-BF16
-  gpus: 16
+  gpus: 8
   command: python3 -m sglang.launch_server --model-path zai-org/GLM-5.3-BF16 --tp 16 --nnodes 2 --node-rank
     0 --dist-init-addr NODE0_IP:20000 --speculative-algorithm EAGLE --speculative-num-steps 5 --speculative-eagle-topk
     1 --speculative-num-draft-tokens 6 --mem-fraction-static 0.85 --host 0.0.0.0 --port 30000
-  why: --nnodes is refused
+  store: true
 - name: qwen3.5-397b-sglang
   model: Qwen/Qwen3.5-397B-A17B
   gpus: 8

@@ -124,10 +124,17 @@ def test_a_makers_recipe_is_served_or_the_reason_is_given(run, recipe):
         return
     assert (imported.code, "warning" in imported.said) == (0, False)
     lost = {line.split(": ")[2] for line in imported.said.splitlines() if ": left out: " in line}
-    assert lost <= {"--host", "--port"}
+    assert lost <= {"--host", "--port", "--node-rank", "--dist-init-addr"}
     if "store" in recipe:
         stored = merged(imported.resource, {"spec": {"cache": {"store": {"url": SHARED_STORE}}}})
         assert bool(judge(stored).problems) != recipe["store"]
+
+
+def test_any_nodes_command_line_gives_the_whole_replica(run):
+    leader = run("vllm serve a/b -tp 8 -pp 2 --nnodes 2 --node-rank 0 --master-addr 10.0.0.1")
+    worker = run("vllm serve a/b -tp 8 -pp 2 -n 2 -r 1 --master-addr 10.0.0.1 --headless")
+    assert (leader.code, worker.code, leader.spec) == (0, 0, worker.spec)
+    assert (leader.spec["engine"]["nodes"], "--master-addr" in leader.out) == (2, False)
 
 
 @pytest.mark.parametrize(

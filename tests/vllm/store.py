@@ -14,6 +14,8 @@ class Store:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis("127.0.0.1", self.port)
+        self.ranks = 1
+        """How many entries a block has."""
         self._folder = folder
         self._running = contextlib.ExitStack()
 
@@ -30,5 +32,5 @@ class Store:
         return set(self.client.scan_iter(f"*:{salt_of(env, tenant).tenant_label}:0:*"))
 
     def wait_for(self, count, env, tenant):
-        eventually(lambda: len(self.keys(env, tenant)) == count)
+        eventually(lambda: len(self.keys(env, tenant)) == count * self.ranks)
         return self.keys(env, tenant)

@@ -29,13 +29,18 @@
 - apiGroups: [apps]
   resources: [replicasets]
   verbs: [list, watch]
+# The workers of a replica of several pods.
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [list, watch, create, delete]
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [list, watch, create, delete]
 # Patching an annotation makes a kubelet refresh a pod's keyring and policy at once.
+# It deletes the leader of a replica that has lost a worker.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, patch]
+  verbs: [list, watch, patch, delete]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get]

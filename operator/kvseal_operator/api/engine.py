@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt
 
-from kvseal.engines.settings import EngineType
+from kvseal.engines.settings import MOST_NODES, EngineType
 from kvseal.engines.supported import BY_NAME
 from kvseal_operator.api import refused_fields
 from kvseal_operator.api.refusals import FLAGS, VARIABLES
@@ -155,6 +155,8 @@ class Engine(Model):
         default_factory=list, max_length=128
     )
     """More environment for the engine."""
+    nodes: Annotated[StrictInt, Field(ge=1, le=MOST_NODES)] = 1
+    """Pods in a replica. `args` give the parallelism of them all; `resources` are each one's."""
     resources: EngineResources | None = None
     """The engine's requests and limits, GPUs included. /dev/shm counts against its memory."""
     volume_mounts: list[VolumeMount] = Field(default_factory=list, max_length=32)

@@ -16,6 +16,9 @@ PART_OF = f"{GROUP}/part-of"
 NAME = f"{GROUP}/name"
 REVISION = f"{GROUP}/revision"
 TRACK = f"{GROUP}/track"
+# In a replica of several pods, all have REPLICA. Its workers have WORKER_OF, and lack NAME.
+REPLICA = f"{GROUP}/replica"
+WORKER_OF = f"{GROUP}/worker-of"
 REGION = "topology.kubernetes.io/region"
 ZONE = "topology.kubernetes.io/zone"
 
@@ -32,6 +35,8 @@ ROTATION_STATE = f"{GROUP}/rotation"
 RUNTIME = f"{GROUP}/runtime"
 POLICY_VERSION = f"{GROUP}/policy-version"
 ADMIN_TOKEN = f"{GROUP}/admin-token"
+NODES = f"{GROUP}/nodes"
+TEMPLATE = f"{GROUP}/template"
 NUDGED = f"{GROUP}/nudged-at"
 FINALIZER = f"{GROUP}/purge"
 

@@ -35,6 +35,7 @@ def refusals(spec: Spec) -> list[str]:
     return [
         *(f"spec.engine: {refusal}" for refusal in refused),
         *_malformed_args(engine.args),
+        *_unsuited_to_nodes(engine),
         *_too_few_gpus(engine),
         *_undefined_names(spec),
         *_taken_aliases(spec.model),
@@ -104,9 +105,15 @@ def _malformed_args(args: list[str]) -> Iterator[str]:
             )
 
 
+def _unsuited_to_nodes(engine: Engine) -> Iterator[str]:
+    if why := engine.kind.why_not_on(engine.nodes, engine.args):
+        yield f"spec.engine.nodes: {why}"
+
+
 def _too_few_gpus(engine: Engine) -> Iterator[str]:
     limits = (engine.resources and engine.resources.limits) or {}
-    needed = engine.kind.gpus(engine.args)
+    needed = engine.kind.gpus(engine.args) // engine.nodes
+    each = " on each node" if engine.nodes > 1 else ""
     # With a claim or this variable, the engine may see more GPUs than its limits say.
     if _claims(engine) or any(entry.name == "NVIDIA_VISIBLE_DEVICES" for entry in engine.env):
         return
@@ -114,7 +121,7 @@ def _too_few_gpus(engine: Engine) -> Iterator[str]:
         if name.endswith("/gpu") and str(count).isdecimal() and 0 < int(count) < needed:
             yield (
                 f"spec.engine.resources.limits: {name} is {count}, but the parallelism in "
-                f"spec.engine.args takes {needed} GPUs; make them agree"
+                f"spec.engine.args takes {needed} GPUs{each}; make them agree"
             )
 
 

@@ -34,6 +34,11 @@ class Children:
             written = self._api.call("PUT", path_of(wanted), _replacement(wanted, found))
             self._settled[name] = _state(wanted, written)
 
+    def forget_all_but(self, wanted: list[Object]) -> None:
+        """A leader's children come and go with it."""
+        kept = self._settled.keys() & {(child["kind"], name_of(child)) for child in wanted}
+        self._settled = {name: self._settled[name] for name in kept}
+
     def delete(self, child: Object) -> None:
         only = {"uid": child["metadata"]["uid"]}
         options = {"propagationPolicy": "Background", "preconditions": only}

@@ -8,7 +8,7 @@ import urllib3
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.cluster.api import Api, ApiError, path, path_of
-from kvseal_operator.manifests import admin_token
+from kvseal_operator.manifests import admin_token, replica
 from kvseal_operator.manifests.pod import ADMIN_PORT
 from kvseal_operator.plan.observed import PodReport, name_of
 
@@ -25,11 +25,15 @@ def ask_gates(api: Api, pods: list[Object]) -> dict[str, PodReport]:
 
 
 def nudge(api: Api, namespace: str, pods: list[str], now: datetime) -> None:
+    """These pods, and the workers of each."""
     patch = {"metadata": {"annotations": {names.NUDGED: now.isoformat()}}}
+
+    def send(pod: str) -> Object | None:
+        return api.unless_gone("PATCH", path("Pod", namespace, pod), patch)
+
     with ThreadPoolExecutor(PARALLEL) as pool:
-        list(
-            pool.map(lambda pod: api.unless_gone("PATCH", path("Pod", namespace, pod), patch), pods)
-        )
+        leaders = filter(None, pool.map(send, pods))
+        list(pool.map(send, [name for pod in leaders for name in replica.worker_names(pod)]))
 
 
 def by_proxy(api: Api, pod: Object, page: str, timeout: float | None = None) -> str:

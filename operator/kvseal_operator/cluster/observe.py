@@ -8,9 +8,18 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.cluster.api import Api
 from kvseal_operator.cluster.gates import ask_gates
+from kvseal_operator.manifests import replica
 from kvseal_operator.manifests.config_maps import copies
 from kvseal_operator.plan.decide import child_names
-from kvseal_operator.plan.observed import Name, Observed, is_running, label, name_of, owners
+from kvseal_operator.plan.observed import (
+    Name,
+    Observed,
+    is_leader,
+    is_running,
+    label,
+    name_of,
+    owners,
+)
 from kvseal_operator.plan.references import references
 
 # A volume may give any text as a name, and the API server answers some with an error.
@@ -50,6 +59,8 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
     replica_sets = labelled("ReplicaSet") if leaving else None
     jobs = [job for job in labelled("Job") if sid.metadata.uid in owners(job)]
     pods = labelled("Pod")
+    for kind in replica.KINDS if any(map(is_leader, pods)) else ():
+        named |= {(kind, name_of(found)): found for found in labelled(kind)}
     return Observed(
         sid=sid,
         named=named,
@@ -71,7 +82,7 @@ def _existing(api: Api, namespace: str, wanted: Iterable[Name]) -> dict[Name, Ob
 
 
 def _regions(api: Api, pods: list[Object]) -> Iterator[tuple[str, str]]:
-    for name in {pod["spec"].get("nodeName") for pod in pods if not label(pod, names.NAME)} - {
+    for name in {pod["spec"].get("nodeName") for pod in pods if not label(pod, names.REVISION)} - {
         None
     }:
         if (node := api.get("Node", None, name)) and (region := label(node, names.REGION)):

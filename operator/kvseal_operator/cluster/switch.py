@@ -14,7 +14,7 @@ from kvseal_operator.cluster.gates import ask_gates, nudge
 from kvseal_operator.cluster.observe import running_pods_of
 from kvseal_operator.manifests.mounted import POLICY_FILE, policy_name
 from kvseal_operator.plan.confirmation import has_policy
-from kvseal_operator.plan.observed import name_of
+from kvseal_operator.plan.observed import name_of, orphans
 
 ATTEMPTS = 20
 
@@ -58,7 +58,9 @@ def still_caching(api: Api, namespace: str, name: str, known: CacheStatus) -> li
     reports = ask_gates(api, pods)
     stale = [pod for pod, report in reports.items() if report.policy != digest]
     nudge(api, namespace, stale, datetime.now(UTC))
-    return [name_of(pod) for pod in pods if not has_policy(pod, reports.get(name_of(pod)), digest)]
+    behind = [pod for pod in pods if not has_policy(pod, reports.get(name_of(pod)), digest)]
+    behind += orphans(api.list("Pod", namespace, labelSelector=f"{names.PART_OF}={name}"))
+    return list(map(name_of, behind))
 
 
 def mounted(api: Api, namespace: str, name: str) -> tuple[Object, Policy]:

@@ -11,7 +11,7 @@ from kvseal_operator.cluster.api import GROUPS, Api, plural
 Key = tuple[str, str]  # namespace, name
 # Only what bears our label is watched, so no Secret but a keyring ever arrives this way.
 CHILDREN = (
-    *("Deployment", "ReplicaSet", "Job", "Pod"),
+    *("Deployment", "ReplicaSet", "StatefulSet", "Job", "Pod"),
     *("Service", "Secret", "ConfigMap", "NetworkPolicy", "PodDisruptionBudget"),
 )
 

@@ -7,6 +7,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import SecureInferenceDeployment
 from kvseal_operator.api.schema import seconds
 from kvseal_operator.api.status import Frozen
+from kvseal_operator.manifests import replica
 from kvseal_operator.manifests.common import Installation, child
 from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT, REPLICA_PORT, siblings_name
 
@@ -21,6 +22,8 @@ def deployment(
     rollout, template = sid.spec.rollout, json.loads(frozen.text)
     selector = {names.NAME: sid.metadata.name, names.TRACK: "canary" if canary else "main"}
     template["metadata"]["labels"] |= selector
+    if replica.count_of(template) > 1:
+        replica.as_leader(template)
     pace = {"maxSurge": rollout.max_surge, "maxUnavailable": rollout.max_unavailable}
     spec = {
         "replicas": replicas,
@@ -45,7 +48,9 @@ def endpoint(sid: SecureInferenceDeployment) -> str:
     return f"{_scheme(sid)}://{sid.metadata.name}.{sid.metadata.namespace}.svc:{HTTP_PORT}/v1"
 
 
-def optional_children(sid: SecureInferenceDeployment, installation: Installation) -> list[Object]:
+def optional_children(
+    sid: SecureInferenceDeployment, installation: Installation, nodes: int = 1
+) -> list[Object]:
     name, wanted = sid.metadata.name, []
     pods = {"matchLabels": {names.NAME: name}}
     if sid.spec.gate.routing == "Affinity":
@@ -66,7 +71,9 @@ def optional_children(sid: SecureInferenceDeployment, installation: Installation
         spec = {"podSelector": pods, "policyTypes": ["Ingress"], "ingress": ingress}
         wanted.append(child(sid, "networking.k8s.io/v1", "NetworkPolicy", name) | {"spec": spec})
     if budget := sid.spec.disruption_budget:
-        spec = {"selector": pods, "unhealthyPodEvictionPolicy": "AlwaysAllow", **budget.dump()}
+        spec = {"selector": pods, **budget.dump()}
+        spec = replica.disruption_budget(sid, budget, nodes) if nodes > 1 else spec
+        spec["unhealthyPodEvictionPolicy"] = "AlwaysAllow"
         wanted.append(child(sid, "policy/v1", "PodDisruptionBudget", name) | {"spec": spec})
     return wanted
 

@@ -7,7 +7,7 @@ from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.plan.adapters import has_adapters
 from kvseal_operator.plan.keys import PATIENCE
-from kvseal_operator.plan.observed import PodReport, containers, created, name_of
+from kvseal_operator.plan.observed import PodReport, containers, created, name_of, orphans
 from kvseal_operator.plan.plan import Plan
 
 POLL = timedelta(seconds=0.5)
@@ -34,9 +34,12 @@ def confirm(plan: Plan, ring: Keyring) -> None:
             _nudge(plan, pod, changed, staging=bool(ring.next))
         if report and not follows:
             unconfirmed.append(name_of(pod))
+            unconfirmed += [one.name for one in report.workers if one.policy != cache.policy]
         elif not cache.confirmed and not has_policy(pod, report, cache.policy):
             # A pod that was made after the change mounted it, whether or not it answers yet.
             unconfirmed += [name_of(pod)] if report or created(pod) <= changed else []
+    if not cache.confirmed:
+        unconfirmed += map(name_of, orphans(plan.observed.pods))
     if ring.next:
         plan.wake_at(plan.now + POLL)
 
@@ -86,7 +89,7 @@ def _are_draining(plan: Plan, pods: list[str]) -> bool:
     """A kubelet brings such a pod no change, but it ends by itself within its grace period."""
     ends = [
         pod["metadata"].get("deletionTimestamp")
-        for pod in plan.observed.running_pods
+        for pod in (*plan.observed.running_pods, *plan.observed.workers)
         if name_of(pod) in pods
     ]
     return all(end and plan.now < datetime.fromisoformat(end) for end in ends)

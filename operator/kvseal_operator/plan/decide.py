@@ -14,10 +14,11 @@ from kvseal_operator.plan.deletion import plan_deletion
 from kvseal_operator.plan.faults import report_faults
 from kvseal_operator.plan.key_files import check_key_files
 from kvseal_operator.plan.keys import plan_keys, stored_ring
-from kvseal_operator.plan.observed import Name, Observed, name_of
+from kvseal_operator.plan.observed import Name, Observed, name_of, owners
 from kvseal_operator.plan.plan import Obstacle, Plan
 from kvseal_operator.plan.policy import plan_policy
 from kvseal_operator.plan.references import RECHECK
+from kvseal_operator.plan.replicas import plan_replicas
 from kvseal_operator.plan.revision import plan_revision
 from kvseal_operator.plan.rollout import plan_rollout
 from kvseal_operator.plan.store import note_store_files, report_store
@@ -80,7 +81,8 @@ def conclude(plan: Plan) -> Plan:
 
 def _serving(plan: Plan) -> Obstacle:
     """A warning takes the place of the reason, so that `kubectl get` shows it."""
-    count = f"{plan.status.ready_replicas} of {plan.status.replicas} pods serve"
+    unit = "replicas" if plan.sid.spec.engine.nodes > 1 else "pods"
+    count = f"{plan.status.ready_replicas} of {plan.status.replicas} {unit} serve"
     if first := next(iter(plan.notices), None):
         return Obstacle(first.reason, f"{count}; {first.message}")
     return Obstacle("Serving", count)
@@ -95,6 +97,7 @@ def _serve(plan: Plan, spare: Keyring) -> None:
     plan_policy(plan, ring)
     check_key_files(plan)
     plan_rollout(plan)
+    plan_replicas(plan)
     report_store(plan)
     note_store_files(plan)
     if ring:
@@ -122,7 +125,9 @@ def _keep_the_switch(plan: Plan) -> None:
 def _keep_to_our_own(plan: Plan) -> None:
     children, plan.children = plan.children, []
     for child in children:
-        if _is_anothers(plan.observed, name := (child["kind"], name_of(child))):
+        found = plan.observed.named.get(name := (child["kind"], name_of(child)))
+        # Its owner is the resource, or else the leader of a replica.
+        if found and owners(child).isdisjoint(owners(found)):
             _refuse_name(plan, name)
         else:
             plan.children.append(child)

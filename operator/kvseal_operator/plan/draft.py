@@ -6,6 +6,7 @@ from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.spec import Spec
 from kvseal_operator.api.status import NO_REGION, Measurement, Revision, Snapshot
+from kvseal_operator.manifests import replica
 from kvseal_operator.manifests.config_maps import mount_copies
 from kvseal_operator.manifests.disk import ask_for_room
 from kvseal_operator.manifests.pod import pod_template
@@ -38,6 +39,8 @@ def draft_template(plan: Plan, revision: Revision, token: str | None = None) -> 
     template = pod_template(plan.sid, revision, plan.installation, token)
     mount_copies(plan.sid, template["spec"], plan.observed.named)
     ask_for_room(template["spec"], plan.sid.spec.model, revision)
+    if (count := plan.sid.spec.engine.nodes) > 1:
+        replica.spread(template, count, template_digest(plan.sid.spec, revision))
     return template
 
 
@@ -66,8 +69,9 @@ def _settings(spec: Spec) -> str:
     images = [
         v.chosen() for v in spec.pod_template.spec.volumes or () if v.image and v.name in mounted
     ]
+    nodes = [engine.nodes] if engine.nodes > 1 else []
     # Under another Secret, the same name may be another tenant, while old pods still serve.
-    return names.digest(engine.type, args, env, mounts, spec.identity.secret_name, *images)
+    return names.digest(engine.type, args, env, mounts, spec.identity.secret_name, *images, *nodes)
 
 
 def _weighty(args: list[str], harmless: Set[str]) -> Iterator[str]:

@@ -3,15 +3,27 @@
 import base64
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.status import Report
+from kvseal_operator.manifests import replica
 
 Name = tuple[str, str]  # kind, name
+
+
+class WorkerReport(Report):
+    """What a further pod of a replica has mounted."""
+
+    name: str
+    policy: str
+    current_key: str
+    keys: list[str]
+    changed_files: list[str] = Field(default_factory=list)
 
 
 class EngineReport(Report):
@@ -21,6 +33,7 @@ class EngineReport(Report):
     stale_held_by_tenant: dict[str, int] = Field(default_factory=dict)
     blocks_purged: int
     blocks_purged_by_tenant: dict[str, int] | None = None
+    workers: list[WorkerReport] = Field(default_factory=list)
     changed_files: list[str] = Field(default_factory=list)
 
 
@@ -58,6 +71,21 @@ class PodReport(Report):
     fault: str | None = None
     """Why the engine has taken itself out of service."""
 
+    @property
+    def workers(self) -> list[WorkerReport]:
+        return self.engine.workers if self.engine else []
+
+    @model_validator(mode="after")
+    def _speak_for_the_replica(self) -> Self:
+        """A replica has a policy or a key only once all its pods do."""
+        for worker in self.workers:
+            self.__dict__.update(
+                policy=self.policy if worker.policy == self.policy else "",
+                current_key=self.current_key if worker.current_key == self.current_key else "",
+                keys=[key for key in self.keys if key in worker.keys],
+            )
+        return self
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -93,6 +121,20 @@ class Observed:
     def running_pods(self) -> list[Object]:
         return [pod for pod in self.pods if is_running(pod)]
 
+    @property
+    def leaders(self) -> list[Object]:
+        """Of replicas of several pods, even if they have ended."""
+        return [pod for pod in self.pods if is_leader(pod)]
+
+    @property
+    def workers(self) -> list[Object]:
+        """Those that have not ended, even if their leader has."""
+        return [pod for pod in self.pods if label(pod, names.WORKER_OF) and not has_ended(pod)]
+
+    def workers_of(self, leader: Object) -> list[Object]:
+        name = replica.name_for(name_of(leader))
+        return [pod for pod in self.pods if label(pod, names.WORKER_OF) == name]
+
 
 def name_of(thing: Object) -> str:
     return str(thing["metadata"]["name"])
@@ -113,8 +155,29 @@ def label(thing: Object, key: str) -> str | None:
 
 def is_serving(pod: Object) -> bool:
     """Whether it is a serving pod that has not ended. One that is draining counts."""
-    ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-    return bool(label(pod, names.NAME)) and not ended
+    return bool(label(pod, names.NAME)) and not has_ended(pod)
+
+
+def orphans(pods: list[Object]) -> list[Object]:
+    """The workers that have outlived their leader. Nobody can say what they still hold."""
+    led = {replica.name_for(name_of(pod)) for pod in pods if is_serving(pod)}
+    return [
+        pod
+        for pod in pods
+        if label(pod, names.WORKER_OF) not in (None, *led) and not has_ended(pod)
+    ]
+
+
+def is_leader(pod: Object) -> bool:
+    return bool(label(pod, names.NAME)) and replica.count_of(pod) > 1
+
+
+def has_ended(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def is_leaving(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
 
 
 def is_running(pod: Object) -> bool:

@@ -50,6 +50,7 @@ class Plan:
     children: list[Object] = field(default_factory=list, repr=False)
     deletions: list[Object] = field(default_factory=list)
     nudges: list[str] = field(default_factory=list)
+    pod_patches: list[Object] = field(default_factory=list)
     purge_updates: list[PurgeUpdate] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)

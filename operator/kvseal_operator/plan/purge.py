@@ -11,13 +11,14 @@ from kvseal_operator.api.resources import CachePurge, Drain, PurgeStatus
 from kvseal_operator.api.schema import span
 from kvseal_operator.api.status import Outcome, Retired, Revision, StoreRef
 from kvseal_operator.manifests.jobs import PURGER, purge_job
+from kvseal_operator.manifests.replica import count_of
 from kvseal_operator.plan.conditions import conditions
 from kvseal_operator.plan.confirmation import POLL, has_drained
 from kvseal_operator.plan.generations import generation_of, next_generation, raise_generation
 from kvseal_operator.plan.jobs import Failed, Reported, run_job
 from kvseal_operator.plan.keys import PATIENCE
 from kvseal_operator.plan.observed import label as label_of
-from kvseal_operator.plan.observed import name_of
+from kvseal_operator.plan.observed import name_of, orphans
 from kvseal_operator.plan.plan import Obstacle, Plan, PurgeUpdate, Record
 from kvseal_operator.plan.references import store_now
 from kvseal_operator.plan.rollout import may_run
@@ -133,6 +134,7 @@ class Purging:
         behind = [
             name_of(pod) for pod in pods if not (ring and has_drained(plan, pod, ring, self._label))
         ]
+        behind += map(name_of, self._of_its_revision(orphans(plan.observed.pods)))
         if (
             behind
             and plan.now < drain.started_at + span(plan.sid.spec.rollout.drain_timeout) + PATIENCE
@@ -150,14 +152,17 @@ class Purging:
         self._status = self._status.but(
             drain=drain.but(ended=True, unconfirmed_pods=behind, zeroed_before={}),
             blocks_zeroed=sum(zeroed),
-            pods_confirmed=len(pods) - len(behind),
+            pods_confirmed=sum(count_of(pod) for pod in pods if name_of(pod) not in behind),
         )
         plan.wake_at(plan.now)
         return Obstacle("Deleting", "the pods have drained")
 
     def _pods(self) -> list[Object]:
         """Those that may hold its target's state."""
-        revision, pods = self._purge.spec.revision, self._plan.observed.running_pods
+        return self._of_its_revision(self._plan.observed.running_pods)
+
+    def _of_its_revision(self, pods: list[Object]) -> list[Object]:
+        revision = self._purge.spec.revision
         return [p for p in pods if not revision or label_of(p, names.REVISION) in (revision, None)]
 
     def _zeroed(self) -> dict[str, int]:
@@ -171,6 +176,8 @@ class Purging:
                 counts[pod] = apart.get(self._label, 0)
             else:
                 counts[pod] = report.engine.blocks_purged
+            # Each pod of a replica has its own part of a block, and has confirmed zeroing it.
+            counts[pod] *= 1 + len(report.workers)
         return counts
 
     def _delete(self) -> Ended | Obstacle:

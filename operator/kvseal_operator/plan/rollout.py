@@ -1,16 +1,17 @@
 """The Deployments that a revision needs, and how far they have come."""
 
 from kvseal.engines.launch.draft import NAME as DRAFT
+from kvseal.engines.launch.nodes import FOLLOWED
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.status import Revision
-from kvseal_operator.manifests import serving
+from kvseal_operator.manifests import replica, serving
 from kvseal_operator.manifests.admin_token import redacted
 from kvseal_operator.manifests.models import Part, measured_parts
-from kvseal_operator.plan.observed import Observed, condition, is_ready, label, name_of
+from kvseal_operator.plan.observed import Observed, condition, containers, is_ready, label, name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
-from kvseal_operator.plan.trouble import trouble
+from kvseal_operator.plan.trouble import last_words, trouble
 
 NO_ROOM = " If there is no room for an extra pod, set rollout.maxSurge 0 and maxUnavailable 1."
 
@@ -29,7 +30,9 @@ def plan_rollout(plan: Plan) -> None:
     plan.children += [
         newest,
         serving.service(sid),
-        *serving.optional_children(sid, plan.installation),
+        *serving.optional_children(
+            sid, plan.installation, replica.count_of(newest["spec"]["template"])
+        ),
     ]
 
     if template != sid.status.pod_template or not _rolled_out(plan.observed, newest):
@@ -51,7 +54,7 @@ def may_run(observed: Observed, revision: str | None = None) -> bool:
         return True
     makers = [found for found in observed.replica_sets if found["spec"]["replicas"]]
     makers += [found["spec"]["template"] for found in observed.children("Deployment")]
-    things = (*observed.serving_pods, *makers)
+    things = (*observed.serving_pods, *observed.workers, *makers)
     return any(revision in (None, label(thing, names.REVISION)) for thing in things)
 
 
@@ -84,10 +87,14 @@ def _rolled_out(observed: Observed, wanted: Object) -> bool:
 def _explain(plan: Plan, wanted: Object, revision: str) -> None:
     pods = staying_pods(plan.observed, revision)
     ready, replicas = sum(map(is_ready, pods)), wanted["spec"]["replicas"]
-    progress = f"{ready} of {replicas} pods of revision {revision} are ready."
+    unit = "replicas" if replica.count_of(wanted["spec"]["template"]) > 1 else "pods"
+    progress = f"{ready} of {replicas} {unit} of revision {revision} are ready."
+    pods = [one for pod in pods for one in _with_workers(plan.observed, pod)]
+    if unit == "replicas" and (late := [name_of(pod) for pod in pods if not _has_started(pod)]):
+        progress += f" Waiting for {', '.join(late[:10])} to start."
     if any(pod.get("status", {}).get("phase") == "Pending" for pod in pods):
         progress += claim_advice(plan.observed)
-    for obstacle in filter(None, map(trouble, pods)):
+    for obstacle in filter(None, (trouble(pod) for pod in pods if not replica.is_held(pod))):
         if obstacle.stalled:
             plan.obstacles.append(obstacle)
         else:
@@ -110,6 +117,21 @@ def _explain(plan: Plan, wanted: Object, revision: str) -> None:
         plan.stall("StartupTimeout", f"no progress within spec.rollout.startupTimeout: {progress}")
 
 
+def _with_workers(observed: Observed, leader: Object) -> list[Object]:
+    """When one engine fails all do, so the one that failed with a cause of its own comes first."""
+    pods = [leader, *observed.workers_of(leader)]
+    return sorted(pods, key=_stopped_for_another)
+
+
+def _stopped_for_another(pod: Object) -> bool:
+    ended = containers(pod).get("engine", {}).get("lastState", {}).get("terminated")
+    return bool(ended) and (not ended["exitCode"] or FOLLOWED in last_words(ended))
+
+
+def _has_started(pod: Object) -> bool:
+    return bool(pod.get("status", {}).get("phase") == "Running")
+
+
 def _describe_pods(plan: Plan) -> None:
     observed, runtime = plan.observed, plan.installation.runtime_image
     counts = [found.get("status", {}) for found in observed.children("Deployment")]
@@ -128,9 +150,13 @@ def _report_changed_files(plan: Plan, revision: Revision) -> None:
     """It lasts as long as a pod says so. What mends it depends on where the files are."""
     parts = measured_parts(plan.sid.spec.model, revision)
     extras = dict(zip([*(one.name for one in revision.adapters), DRAFT], parts[1:], strict=False))
+    changes = {}
     for pod in map(name_of, staying_pods(plan.observed, revision.id)):
-        report = plan.observed.reports.get(pod)
-        if files := report and report.engine and report.engine.changed_files[:10]:
+        if (report := plan.observed.reports.get(pod)) and report.engine:
+            changes[pod] = report.engine.changed_files
+            changes |= {worker.name: worker.changed_files for worker in report.workers}
+    for pod, changed in changes.items():
+        if files := changed[:10]:
             its = (part for name, part in extras.items() if files[0].startswith(f"{name}/"))
             advice = _how_to_mend(next(its, parts[0]), plan.sid.metadata.name)
             plan.stall("FilesChanged", f"{', '.join(files)} changed under pod {pod}; {advice}")

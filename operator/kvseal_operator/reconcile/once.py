@@ -11,7 +11,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.schema import problems
 from kvseal_operator.api.status import Report
-from kvseal_operator.cluster.api import Api, ApiError
+from kvseal_operator.cluster.api import Api, ApiError, path
 from kvseal_operator.cluster.children import Children
 from kvseal_operator.cluster.gates import nudge
 from kvseal_operator.cluster.observe import observe, purges_of
@@ -100,6 +100,7 @@ class Reconciler:
         nudge(self._api, plan.sid.metadata.namespace, plan.nudges, datetime.now(UTC))
         if failure:
             raise failure
+        memory.children.forget_all_but(plan.children)
         if refusal != memory.refusal:
             memory.refusal = refusal
             plan.wake_at(plan.now)
@@ -108,6 +109,9 @@ class Reconciler:
             self._publish(moved.purge, moved.status, moved.records, plan.now)
         for child in plan.deletions:
             memory.children.delete(child)
+        for patch in plan.pod_patches:
+            pod = path("Pod", plan.sid.metadata.namespace, name_of(patch))
+            self._api.unless_gone("PATCH", pod, patch)
 
     def _publish(
         self,

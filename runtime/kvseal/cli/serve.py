@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import uvloop
 from kvseal.cli import gate
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
+from kvseal.engines.launch import nodes
 from kvseal.engines.launch.inject import inject
 from kvseal.engines.supported import BY_PACKAGE
 from kvseal.gate.server import serve
@@ -41,6 +43,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--store", metavar="URL", help="a Redis for sealed KV (default: $KVSEAL_STORE_URL, or none)"
     )
+    add("--nodes", default="1", metavar="N", help="machines that serve as one (default: 1)")
+    add("--node-rank", default="", metavar="R", help="which this is; 0, the leader, has the gate")
+    add("--leader", default="", metavar="HOST", help="the leader's name or address")
     add("--region", type=gate.text, default="none", help="(default: %(default)s)")
     add(
         "--state",
@@ -55,6 +60,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if reason := BY_PACKAGE[args.engine].refusal(args.engine_args, list(os.environ)):
         raise ConfigError(reason)
+    place = {nodes.COUNT: args.nodes, nodes.RANK: args.node_rank, nodes.LEADER: args.leader}
+    args.nodes = _nodes(place)
     flags = (option.flag for option in BY_PACKAGE[args.engine].options(args.engine_args))
     if "--allowed-origins" in flags:
         log.warning("the engine's --allowed-origins has no effect; give --allowed-origin before --")
@@ -74,7 +81,15 @@ def run(args: argparse.Namespace) -> None:
     # Only its owner can enter this folder, and so reach the engine's socket.
     with tempfile.TemporaryDirectory(prefix="kvseal-") as private:
         inject(Path(private))
-        uvloop.run(_serve(args, folder, Path(private), stamps))
+        uvloop.run(_serve(args, folder, Path(private), stamps | place))
+
+
+def _nodes(place: dict[str, str]) -> nodes.Nodes | None:
+    try:
+        return nodes.from_env(place)
+    except ConfigError as error:
+        flags = {nodes.COUNT: "--nodes", nodes.RANK: "--node-rank", nodes.LEADER: "--leader"}
+        raise ConfigError(re.sub(r"KVSEAL_\w+", lambda name: flags[name[0]], str(error))) from None
 
 
 def _model(given: str, state: State) -> tuple[Path, str]:
@@ -105,7 +120,7 @@ def _stamps(
         tuning,
         args.region,
         gate.identity_of(args),
-        *filter(None, [draft]),
+        *filter(None, [draft, args.nodes and args.nodes.count]),
     ]
     return {
         "KVSEAL_MODEL": name,
@@ -139,6 +154,10 @@ async def _serve(
         print(f"kvseal: serving {pod.provenance.model} at {url}{keys}", flush=True)
 
     async with engine.running(command, env) as process:
+        if args.nodes and args.nodes.rank:
+            if await process.wait():
+                raise KvsealError(f"the engine stopped with status {process.returncode}; see above")
+            return
         serving = asyncio.create_task(serve(settings, pod, authenticator, when_healthy=announce))
         ended = asyncio.create_task(process.wait())
         try:

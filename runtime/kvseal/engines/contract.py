@@ -5,7 +5,7 @@ launcher that calls `launch.launcher.main`, and the parts below. Who owns a bloc
 and whose request goes next are decided here, and the integration carries that out.
 
 **In each scheduler** it describes the cache as a list of `PoolSpec`, and makes a `Supervisor` with
-its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks`, if they are in one pod. Then:
+its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks` in one pod, `TcpAcks` in several. Then:
 
     When                                     It calls
     before a request, and before a tick      follow(PolicySnapshot.read(pod, now))
@@ -40,6 +40,9 @@ and when it stops. For each step it calls `begin(plan)`, and then `check` before
 **In the API process** it puts `api.admission.Admission` round every route, and starts an
 `api.watch.Watch` with its `EngineControl`. That runs the heartbeat and the self-test.
 
+**On several nodes** each launcher calls `launch.replica.meet` first. The leader gives the result to
+its `Watch`, and a worker runs its ranks inside `running`.
+
 **With a store** the scheduler makes a `Planner` with a `Budget`, and calls its `begin`, `loadable`,
 `load`, `save` and `end`. Each rank gives the resulting `Transfer`s to a `Mover`, which has a
 `Layout` and a `BlockStore` for each pool. An engine that moves blocks to the host by itself uses a
@@ -67,6 +70,7 @@ from kvseal.state.slot_guard import SlotGuard, Slots
 from kvseal.state.snapshot import PolicySnapshot
 from kvseal.state.supervisor import Call, Supervisor
 from kvseal.state.table_guard import Table, TableGuard
+from kvseal.state.tcp_acks import TcpAcks
 from kvseal.state.tickets import Ticket
 from kvseal.transfer.budget import Budget
 from kvseal.transfer.layout import Layout, unknown_layout
@@ -81,7 +85,7 @@ __all__ = [  # noqa: RUF022 - by part
     # The scheduler
     "BlockLedger", "Call", "FairShare", "FileAcks", "Holder", "IdSpace", "NULL_BLOCK",
     "PolicySnapshot", "PoolKind", "PoolSpec", "RESERVED_LABEL", "RankAcks", "SchedulerHooks",
-    "StepPlan", "Supervisor", "Ticket",
+    "StepPlan", "Supervisor", "TcpAcks", "Ticket",
     # A rank
     "Numbers", "Pool", "RankGuard", "SlotGuard", "Slots", "Table", "TableGuard", "account_for",
     "device_at",

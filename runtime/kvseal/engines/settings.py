@@ -23,6 +23,7 @@ UNMEASURED_DRAFT = "a draft model must be measured, so name it under model.draft
 SOCKET = "the engine is reached only by the gate, over plain HTTP on a Unix socket"
 ONE_SERVER = "salts are checked in one Python API server"
 ONE_POD = "the model is verified in this pod alone"
+NODES = "kvseal places the ranks itself; set engine.nodes, or KVSEAL_NODES with no operator"
 HOOK = "kvseal enforces boundaries through this hook"
 UNSEALED = "it would move cached state out of the engine unsealed"
 EVENTS = "its events publish salts and token ids"
@@ -33,6 +34,8 @@ CONFIG_FILE = "a file could hold any refused setting; pass its settings as flags
 OTHER_WEIGHTS = "it does not load the measured weights"
 UNCHECKED = "kvseal cannot yet check or scrub the state that it keeps"
 NOT_WITH_STORE = "the sealed store does not work with it; serve it without a store"
+
+MOST_NODES = 64
 
 # Models that are refused, by the names of their repositories.
 ENCODER_DECODERS = {r"whisper": f"an encoder-decoder model: {UNCHECKED}"}
@@ -98,6 +101,7 @@ class EngineType:
     """Other names of flags, but for those that are only cut short."""
     gpu_flags: Sequence[str]
     """The product of their values is how many GPUs the engine takes."""
+    data_parallel_flags: Sequence[str]
     harmless_flags: Set[str]
     """Each takes one value, and says how much the engine does at once or how loudly, never what."""
     harmless_env: Set[str] = frozenset()
@@ -142,6 +146,22 @@ class EngineType:
     def gpus(self, args: Sequence[str]) -> int:
         options = self.options(args)
         return math.prod(_count(arguments.value_of(options, f) or "") for f in self.gpu_flags)
+
+    def why_not_on(self, nodes: int, args: Sequence[str]) -> str | None:
+        """Why these flags do not suit a replica of that many pods, if they do not."""
+        options = self.options(args)
+        for flag in self.data_parallel_flags if nodes > 1 else ():
+            if over_one(arguments.value_of(options, flag) or ""):
+                return (
+                    f"{flag} is refused on several nodes: kvseal cannot yet reach a "
+                    "data-parallel group outside the leader; use tensor or pipeline parallelism"
+                )
+        if (ranks := self.gpus(args)) % nodes:
+            return (
+                f"{nodes} nodes cannot share {ranks} rank{'s' * (ranks != 1)} evenly; set "
+                f"{self.gpu_flags[0]} to the GPUs of all the nodes together"
+            )
+        return None
 
     def why_unserved(self, model: str) -> str | None:
         """What kind of model its name suggests, if that kind is refused."""

@@ -6,6 +6,7 @@ import threading
 
 from kvseal_operator.cluster.api import GROUPS, Api, ApiError, plural
 from kvseal_operator.plan.observed import owners
+from tests.operator.simulated.deployments import stop
 from tests.operator.space import SID, merged
 
 CORE = ("ConfigMap", "Event", "Node", "PersistentVolumeClaim", "Pod", "Secret", "Service")
@@ -53,6 +54,8 @@ class ApiServer:
             raise ApiError(404, f"{kind} {name} not found")
         if method == "GET":
             return self._proxy(found, query) if url["rest"].endswith("/proxy/status") else found
+        if method == "DELETE" and kind == "Pod":
+            return stop(self, found, self._clock())
         if method == "DELETE":
             return self.delete(found)
 

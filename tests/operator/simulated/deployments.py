@@ -18,13 +18,23 @@ def make_pod(server, owner, **labels):
     return server.create(merged(template, pod))
 
 
+def keep_ordinals(server, stateful_set):
+    """The StatefulSet controller, which makes a pod again once its name is free."""
+    spec, meta = stateful_set["spec"], stateful_set["metadata"]
+    for ordinal in range(spec["ordinals"]["start"], spec["ordinals"]["start"] + spec["replicas"]):
+        if (name := f"{meta['name']}-{ordinal}") not in server.objects["Pod"]:
+            make_pod(
+                server, merged(stateful_set, {"spec": {"template": {"metadata": {"name": name}}}})
+            )
+
+
 def is_stopping(pod):
     return "deletionTimestamp" in pod["metadata"]
 
 
 def stop(server, pod, now):
     end = now + timedelta(seconds=pod["spec"]["terminationGracePeriodSeconds"])
-    server.replace(merged(pod, {"metadata": {"deletionTimestamp": end.isoformat()}}))
+    return server.replace(merged(pod, {"metadata": {"deletionTimestamp": end.isoformat()}}))
 
 
 def roll(server, deployment, now):

@@ -13,9 +13,10 @@ from kvseal.core.errors import KvsealError
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError
+from kvseal_operator.manifests.replica import worker_names
 from kvseal_operator.manifests.volumes import mounted_by
-from kvseal_operator.plan.observed import is_ready, name_of, owners
-from tests.operator.simulated.deployments import is_stopping, make_pod, roll, stop
+from kvseal_operator.plan.observed import is_ready, label, name_of, owners
+from tests.operator.simulated.deployments import is_stopping, keep_ordinals, make_pod, roll, stop
 from tests.operator.simulated.replica import Replica
 from tests.operator.space import ENGINE, merged
 
@@ -41,6 +42,10 @@ class Node:
         """The commit that a hub's branch stands for. Each commit is a folder of models."""
         self.stores, self.stores_down = defaultdict(set), set()
         self.replicas = {}
+        self.workers = {}
+        """The further pods of replicas, which only mount files."""
+        self.worker_trouble = None
+        """The status that a worker gets in place of starting."""
         self.room = 100
         """For how many serving pods."""
         self.jobs_run = []
@@ -53,13 +58,19 @@ class Node:
     def step(self, now):
         server = self._server
         makers = {
-            one["metadata"]["uid"]: one for one in server.all("Deployment") + server.all("Job")
+            one["metadata"]["uid"]: one
+            for kind in ("Deployment", "StatefulSet", "Job")
+            for one in server.all(kind)
         }
         for pod in server.all("Pod"):
             if is_stopping(pod):
                 self._drain(pod)
             elif not owners(pod) & makers.keys():
                 stop(server, pod, now)
+            elif pod["spec"].get("schedulingGates"):
+                continue
+            elif label(pod, names.WORKER_OF):
+                self._run_worker(pod, now)
             elif pod["status"]["phase"] == "Pending":
                 self._start(pod, now)
             elif name_of(pod) in self.replicas:
@@ -68,18 +79,33 @@ class Node:
         for maker in makers.values():
             if maker["kind"] == "Deployment":
                 roll(server, maker, now)
+            elif maker["kind"] == "StatefulSet":
+                if name_of(maker) in server.objects["StatefulSet"]:
+                    keep_ordinals(server, maker)
             elif not server.owned_by(maker, "Pod"):
                 make_pod(server, maker)
 
     def serving(self):
         pods = (pod for pod in self._server.all("Pod") if is_ready(pod) and not is_stopping(pod))
-        return [self.replicas[name_of(pod)] for pod in pods]
+        return [self.replicas[name_of(pod)] for pod in pods if label(pod, names.NAME)]
 
     def admin_port(self, pod, query):
         token = self._env(pod["spec"]["containers"][1]).get("KVSEAL_ADMIN_TOKEN")
         if name_of(pod) not in self.replicas or query.get("token") != token:
             raise ApiError(403, "the gate does not answer")
-        return self.replicas[name_of(pod)].status() | {"store": self._store_state(pod)}
+        status = self.replicas[name_of(pod)].status() | {"store": self._store_state(pod)}
+        if workers := [self.workers[name] for name in worker_names(pod) if name in self.workers]:
+            status["engine"]["workers"] = [worker.as_worker() for worker in workers]
+        return status
+
+    def _run_worker(self, pod, now):
+        if (name := name_of(pod)) in self.workers:
+            return self._refresh(pod, now)
+        if not (status := self.worker_trouble):
+            self.workers[name] = Replica(name, label(pod, names.REVISION), None, None, "")
+            self._refresh(pod, now)
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        return self._server.replace(pod | {"status": status})
 
     def _store_state(self, pod):
         if not (url := self._env(pod["spec"]["containers"][0]).get("KVSEAL_STORE_URL")):
@@ -95,13 +121,17 @@ class Node:
         name = name_of(pod)
         self._stopping[name] += 1
         replica = self.replicas.get(name)
+        replica = replica or self.workers.get(name)
         if not replica or (self._stopping[name] >= STEPS_TO_STOP and not replica.in_flight):
+            self.workers.pop(name, None)
             self.replicas.pop(name, None)
             self._server.delete(pod)
 
     def _start(self, pod, now):
         if pod["spec"].get("restartPolicy") == "Never":
             status = self._run_job(pod["spec"], now)
+        elif not self.workers.keys() >= set(worker_names(pod)):
+            return
         elif len(self.replicas) >= self.room:
             refusal = {"type": "PodScheduled", "status": "False", "message": "Insufficient gpu."}
             status = {"phase": "Pending", "conditions": [refusal]}
@@ -158,9 +188,10 @@ class Node:
         seen, at = self._mounted.get(name, (None, now))
         keys = self._server.objects["Secret"].get("chat-keyring")
         files = self._server.objects["ConfigMap"].get("chat-policy")
-        if keys and files and (annotations != seen or now >= at + REFRESH):
+        replica = self.replicas.get(name) or self.workers[name]
+        if keys and files and not replica.stuck and (annotations != seen or now >= at + REFRESH):
             self._mounted[name] = annotations, now
-            self.replicas[name].mount(keys["data"], files["data"])
+            replica.mount(keys["data"], files["data"])
 
     def _run_job(self, spec, now):
         statuses = []

@@ -30,6 +30,8 @@ class Replica:
         self.scrubbing = True
         self.deaf = False
         """Its engine takes no new policy."""
+        self.stuck = False
+        """Its kubelet refreshes no mount."""
         self.changed_files = []
 
     def mount(self, keys, files):
@@ -85,6 +87,10 @@ class Replica:
                 "changedFiles": self.changed_files,
             },
         }
+
+    def as_worker(self):
+        mounts = {key: self.status()[key] for key in ("policy", "currentKey", "keys")}
+        return {"name": self.name, "changedFiles": self.changed_files, **mounts}
 
     def _stale(self, entries):
         def is_stale(entry):

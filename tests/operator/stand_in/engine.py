@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from aiohttp import web
+from nodes import meet
 from prometheus_client import generate_latest
 
 from kvseal.core.errors import InvalidSalt
@@ -38,6 +39,7 @@ if measured != json.loads(os.environ["KVSEAL_ADAPTERS"]):
 flavour = (args.model_dir / "model.safetensors").read_text()
 if flavour == "unloadable":
     sys.exit("kvseal: the model does not load")
+meet()
 
 
 def versions():

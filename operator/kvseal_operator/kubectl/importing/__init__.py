@@ -94,6 +94,7 @@ def convert(stock: Stock, *, name: str | None, replicas: int | None, image: str 
     engine.move_credentials(draft, left)
     engine.move_gate(draft, left)
     engine.move_tls(draft, stock, left)
+    nodes = engine.move_nodes(draft, left)
     engine.leave_out_refused(draft, stock, left)
     for program in stock.other_commands:
         draft.leave_out(f"the command {program}", "only the engine runs, from its image as it is")
@@ -102,7 +103,7 @@ def convert(stock: Stock, *, name: str | None, replicas: int | None, image: str 
         pod.move_volumes(draft, stock, left)
     else:
         engine.leave_the_machine(draft, left)
-        _ask_for_gpus(draft, image, stock.kind.gpus(left.args))
+        _ask_for_gpus(draft, image, max(stock.kind.gpus(left.args) // nodes, 1))
     draft.put("engine.args", left.args)
     draft.put("engine.env", engine.env_entries(left))
     unknown = re.findall(r"\$\((\w+)", json.dumps([draft.spec["model"], draft.spec["engine"]]))

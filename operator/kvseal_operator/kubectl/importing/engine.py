@@ -18,6 +18,10 @@ from kvseal_operator.manifests.pod import HTTP_PORT
 
 # Without one of these it would be another service, so they stay, and the resource is invalid.
 ESSENTIAL = ("--config", "--nnodes", "--headless", "--is-embedding", "--diffusion-config")
+PLACES = (
+    *("--node-rank", "-r", "--master-addr", "--master-port", "--headless"),
+    *("--dist-init-addr", "--nccl-init-addr"),
+)
 # What a flag that is left out takes with it.
 DEPENDENTS = {"--speculative-algorithm": "--speculative-"}
 SPECULATION = "--speculative-config"
@@ -167,6 +171,20 @@ def move_tls(draft: Draft, stock: Stock, left: Settings) -> None:
             draft.leave_out(flag, "the gate has its own TLS, and asks for no client's certificate")
 
 
+def move_nodes(draft: Draft, left: Settings) -> int:
+    """Returns how many. Any one node's command line will do."""
+    given = value_of(left.options, "--nnodes") or ""
+    if not re.fullmatch("[1-9][0-9]{0,3}", given):
+        return 1
+    left.take("--nnodes")
+    for flag in PLACES:
+        if left.take(flag):
+            draft.leave_out(flag, "the operator gives each pod its rank, and its leader's address")
+    if (count := int(given)) > 1:
+        draft.move("--nnodes", "engine.nodes", count)
+    return count
+
+
 def leave_out_refused(draft: Draft, stock: Stock, left: Settings) -> None:
     kind = stock.kind
     if left.take("--enable-dp-attention"):
@@ -174,7 +192,6 @@ def leave_out_refused(draft: Draft, stock: Stock, left: Settings) -> None:
         if groups := left.take("--dp-size"):
             left.options += kind.options([f"--attn-dp-size={groups.value}"])
         draft.notes.append("moved: --enable-dp-attention and --dp-size to --attn-dp-size")
-    left.options = [one for one in left.options if (one.flag, one.value) != ("--nnodes", "1")]
 
     env = {name: entry.value for name, entry in left.env.items()}
     for refusal in list(kind.refusals(left.args, env)):

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
@@ -20,14 +20,16 @@ from kvseal.engines.launch import compiled, fatal, self_test
 from kvseal.engines.launch.launcher import self_test_seconds
 from kvseal.engines.launch.logs import Redaction
 from kvseal.engines.launch.self_test import Core, Inconclusive
-from kvseal.engines.launch.verification import Verification
+from kvseal.engines.launch.verification import FILES_SECONDS, Verification
 from kvseal.state import metrics
 from kvseal.state.report import Status
+
+if TYPE_CHECKING:
+    from kvseal.engines.launch.replica import Leader
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.2
-FILES_SECONDS = 5.0
 RETRY_SECONDS = 10
 # A GPU may compile kernels for minutes at its first request, and a queue may be as long.
 PATIENCE_SECONDS = 900
@@ -42,15 +44,18 @@ class Watch:
         redaction: Redaction | None = None,
         *,
         store_unused: str | None = None,
+        leader: "Leader | None" = None,
     ) -> None:
         """`redaction` is installed at the last moment before a request can be admitted.
 
-        `store_unused` is why the model has no use for a store, if it has none.
+        `store_unused` is why the model has no use for a store, if it has none. `leader` knows the
+        other pods, if the replica has several.
         """
         self.pod = pod
         self._control = control
         self._verification = verification
         self._redaction = redaction
+        self._leader = leader
         self._interval = self_test_seconds()
         self._store = StoreState(pod, store_unused)
         self._cores: list[Status] = []
@@ -73,6 +78,8 @@ class Watch:
         """Why the engine takes no request just now, if it takes none."""
         if self.fault:
             return f"the engine is out of service until it is restarted ({self.fault})"
+        if self._leader and self._leader.lost:
+            return self._leader.lost
         if not (self._passed and self._cores):
             return "the engine has not passed kvseal's self-test"
         try:
@@ -85,7 +92,8 @@ class Watch:
         """None while there is no heartbeat."""
         if not (cores := self._cores):
             return None
-        policies = {core["policy"] for core in cores}
+        workers = self._leader.status() if self._leader else []
+        policies = {core["policy"] for core in cores} | {node["policy"] for node in workers}
         return {
             "policy": policies.pop() if len(policies) == 1 else "",
             "staleCached": sum(core["staleCached"] for core in cores),
@@ -96,10 +104,15 @@ class Watch:
             "changedFiles": self._changed_files,
             "store": self._store.state,
             "fault": self.fault,
+            **({"workers": workers} if workers else {}),
         }
 
     async def _run(self) -> None:
         try:
+            if self._leader:
+                self._leader.announce("loaded")
+                while not self._leader.all_verified:
+                    await asyncio.sleep(BEAT_SECONDS)
             cores = await self_test.attach(self._control)
             await asyncio.gather(self._beat(), self._test_on_schedule(cores))
         except Exception as error:
@@ -143,6 +156,8 @@ class Watch:
             self._redaction.install()
         await asyncio.to_thread(compiled.keep)
         self._passed = True
+        if self._leader:
+            self._leader.announce("serving")
         metrics.SELF_TEST_PASSED.set_to_current_time()
         log.info("the self-test passed in %.1f s", time.monotonic() - started)
         return "passed"

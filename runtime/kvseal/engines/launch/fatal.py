@@ -33,15 +33,23 @@ def record(error: BaseException) -> None:
         Path(os.environ[_FILE]).write_text(" ".join(cause.split()), errors="replace")
 
 
-def interrupt(error: Exception) -> None:
+def interrupt(error: Exception | None) -> None:
     """Stop the server from one of its threads or tasks."""
-    record(error)
+    if error:
+        record(error)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def interrupt_on_sigterm() -> None:
     """For as long as an engine is starting, and so holds nothing of a tenant's."""
     signal.signal(signal.SIGTERM, _interrupt_start)
+
+
+def leave_within(seconds: float) -> None:
+    """End the process by then, whatever it is waiting for."""
+    timer = threading.Timer(seconds, _leave)
+    timer.daemon = True
+    timer.start()
 
 
 def recorded() -> bool:
@@ -59,9 +67,7 @@ def recording() -> Iterator[None]:
 
 def _interrupt_start(*_: object) -> None:
     # Much of what runs during an import swallows an exception, and no second signal will come.
-    timer = threading.Timer(PATIENCE_SECONDS, _leave)
-    timer.daemon = True
-    timer.start()
+    leave_within(PATIENCE_SECONDS)
     raise KeyboardInterrupt
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, caches, compiled, draft, fatal, logs
+from kvseal.engines.launch import adapters, caches, compiled, draft, fatal, logs, nodes
 from kvseal.engines.launch.verification import Verification
 from kvseal.engines.settings import EngineType
 
@@ -23,10 +23,9 @@ ENV = {
     "DO_NOT_TRACK": "1",
     # A model's config can name code or a tokenizer elsewhere, which nobody has measured.
     "HF_HUB_OFFLINE": "1",
-    # The engine's processes talk to each other over TCP, and take no key for it.
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
+# The engine's processes talk to each other over TCP, and take no key for it.
+ONE_POD_ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 MAX_SOCKET_PATH = 107
 
 
@@ -83,6 +82,8 @@ def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None
 def check_settings(kind: EngineType, engine_args: Sequence[str]) -> None:
     if reason := kind.refusal(engine_args, list(os.environ)):
         raise ConfigError(reason)
+    if (several := nodes.from_env()) and (reason := kind.why_not_on(several.count, engine_args)):
+        raise ConfigError(reason)
     if not importlib.util.find_spec(kind.package):
         raise ConfigError(f"{kind.name} is not installed here; check the engine's type and image")
 
@@ -107,7 +108,7 @@ def _prepare(kind: EngineType, env: Mapping[str, str], args: argparse.Namespace)
     drafts = draft.adopt(args.draft)
     # A wrong model stops the start at once: loading it to its end could take minutes.
     verification = Verification(model_dir, pod.provenance, fatal.interrupt, folders.items(), drafts)
-    copies = adapters.copy_verified(folders, _scratch("adapters")) if folders else {}
+    copies = adapters.copy_verified(folders, _adapters_folder(pod)) if folders else {}
     compiled.restore(pod)
     caches.cache_bytecode(kind.package)
     caches.mirror_cubins()
@@ -120,8 +121,19 @@ def _scratch(purpose: str) -> Path:
     return Path(folder)
 
 
+def _adapters_folder(pod: Pod) -> Path:
+    if not nodes.from_env():
+        return _scratch("adapters")
+    # The leader tells every rank where an adapter is, so each pod has its copy at the same path.
+    folder = Path(tempfile.gettempdir(), f"kvseal-adapters-{pod.provenance.revision}")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 def set_env(env: Mapping[str, str]) -> None:
-    os.environ.update({**ENV, **env})
+    os.environ.update({**ENV, **({} if nodes.from_env() else ONE_POD_ENV), **env})
     # The scheduler and the workers do the counting. This brings their counts to /metrics.
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(_scratch("metrics"))
     # Python's resource tracker outlives us, and its warning would follow our last line.

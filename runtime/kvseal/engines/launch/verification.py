@@ -15,6 +15,8 @@ from kvseal.provenance import files
 from kvseal.provenance.fingerprint import Fingerprint, listing
 
 MOST_NAMES = 10
+# How often a serving pod looks for changes.
+FILES_SECONDS = 5.0
 UNREADABLE = "(cannot be read)"
 
 

@@ -9,6 +9,8 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SetInternalStateReq
 
 from kvseal.core.pod import Pod
 from kvseal.engines.contract import Call, Failed, PolicySnapshot
+from kvseal.engines.launch import nodes
+from kvseal.engines.launch.sealed_snapshot import SnapshotSealer
 from kvseal.engines.sglang.patches import API_SERVER
 
 # The first comes from the prompt's own step. The second takes a step of decoding.
@@ -28,6 +30,7 @@ class Control:
     def __init__(self, manager: Any, pod: Pod) -> None:
         self._manager, self._pod = manager, pod
         self._sent: PolicySnapshot | None = None
+        self._sealer = SnapshotSealer(pod.ring()) if nodes.from_env() else None
         self._dispatch = API_SERVER.wrap(manager, "_dispatch_to_scheduler", self._after_policy)
 
     @property
@@ -71,4 +74,5 @@ class Control:
         snapshot = PolicySnapshot.read(self._pod, time.time())
         if not (self._sent and snapshot.same_as(self._sent)):
             self._sent = snapshot
-            self._dispatch(SetInternalStateReq(server_args=snapshot))
+            sent = self._sealer.seal(snapshot) if self._sealer else snapshot
+            self._dispatch(SetInternalStateReq(server_args=sent))

@@ -3,7 +3,7 @@
 import json
 
 from kvseal.engines import arguments
-from kvseal.engines.launch import adapters, launcher
+from kvseal.engines.launch import adapters, launcher, nodes
 from kvseal.engines.launch.launcher import Launch, Start
 from kvseal.engines.settings import over_one
 from kvseal.engines.sglang.environment import BACKEND, ENV
@@ -52,10 +52,17 @@ def why_store_is_unused(launch: Launch) -> str | None:
 
 
 def _serve(start: Start) -> None:
-    args = command_line(start)
+    command_line(start)  # what is wrong with it shows before the slow import
     with SGLANG.hooking("API server"):
         from kvseal.engines.sglang import server
-    server.serve(args, start, why_store_is_unused(start))
+    from kvseal.engines.launch import replica
+
+    own = replica.meet(start, "SGLANG_HOST_IP")
+    if isinstance(own, replica.Worker):
+        with own.running(ends_with_leader=True):
+            server.run_ranks(command_line(start), start, own)
+    else:
+        server.serve(command_line(start), start, why_store_is_unused(start), own)
 
 
 def _lora_args(launch: Launch) -> list[str]:
@@ -84,6 +91,10 @@ def _own_args(launch: Launch) -> list[str]:
         "--enable-metrics",
         *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/"),
     ]
+    if several := nodes.from_env():
+        host = f"[{several.leader}]" if ":" in several.leader else several.leader
+        args += [f"--nnodes={several.count}", f"--node-rank={several.rank}"]
+        args.append(f"--dist-init-addr={host}:{nodes.ENGINE_PORT}")
     if launch.draft:
         args.append(f"--speculative-draft-model-path={launch.draft}")
     if launch.pod.store_url and not why_store_is_unused(launch):

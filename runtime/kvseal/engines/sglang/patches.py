@@ -26,6 +26,8 @@ API_SERVER = PatchTable(
         ),
         "sglang.srt.entrypoints.engine": {
             "set_prometheus_multiproc_dir()": "keeps the folder that already has metrics in it",
+            "launch_dummy_health_check_server(...)": "opens no such port, and takes SIGTERM there",
+            "_set_envs_and_config(...)": "takes SIGQUIT back on a worker, to say why it stops",
             "run_data_parallel_controller_process(...)": "puts its own function in its place",
         },
         "sglang.srt.server_args": {"attn_dp_enabled_of(cfg)": NO_PORTS},

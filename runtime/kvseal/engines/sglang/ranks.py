@@ -8,7 +8,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from kvseal.engines.contract import FileAcks, RankAcks
+from kvseal.engines.contract import RankAcks
+from kvseal.engines.launch import nodes, replica
 from kvseal.engines.sglang.environment import RENDEZVOUS
 
 # Two batches in flight, a scrub before each one's load, and as many again on a rank that is ahead.
@@ -25,6 +26,8 @@ class Ranks:
             self._pipeline.rank_in_group * self._stage.world_size + self._stage.rank_in_group
         )
         self._lockstep: int = get_parallel().attn_dp_size
+        several = nodes.from_env()
+        self._note = replica.Note(several) if several else _FileNote()
 
     @property
     def shares_steps(self) -> bool:
@@ -39,7 +42,7 @@ class Ranks:
         stages, made = self._pipeline.world_size, None
         if self.number == 0:
             depth = MOST_STEPS * stages + 2 * get_parallel().pp_async_batch_depth
-            made = FileAcks(self._stage.world_size * stages, depth, findings)
+            made = replica.acks(self._stage.world_size * stages, depth, findings)
         acks: RankAcks = self._pipeline.broadcast_object(self._stage.broadcast_object(made))
         self._pipeline.barrier()
         self._stage.barrier()
@@ -56,18 +59,25 @@ class Ranks:
         is_leader, pipeline = not self._stage.rank_in_group, self._pipeline
         if pipeline.world_size == 1:
             return list(self._stage.broadcast_object(find() if is_leader else None))
-        note = Path(f"{os.environ[RENDEZVOUS].removeprefix('file://')}.note")
         if pipeline.is_last_rank and is_leader and (found := find()):
-            note.with_suffix(".draft").write_text(json.dumps(found))
-            note.with_suffix(".draft").replace(note)
+            self._note.leave(found)
         if pipeline.is_first_rank:
-            carried += self._stage.broadcast_object(_take(note) if is_leader else None)
+            carried += self._stage.broadcast_object(self._note.take() if is_leader else None)
         return carried
 
 
-def _take(note: Path) -> list[str]:
-    if not note.exists():
-        return []
-    found: list[str] = json.loads(note.read_text())
-    note.unlink()
-    return found
+class _FileNote:
+    def leave(self, found: list[str]) -> None:
+        self._path.with_suffix(".draft").write_text(json.dumps(found))
+        self._path.with_suffix(".draft").replace(self._path)
+
+    def take(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        found: list[str] = json.loads(self._path.read_text())
+        self._path.unlink()
+        return found
+
+    @property
+    def _path(self) -> Path:
+        return Path(f"{os.environ[RENDEZVOUS].removeprefix('file://')}.note")

@@ -39,6 +39,8 @@ def _settings(args: Any) -> Iterator[str]:
         yield "--grammar-backend outlines is refused: all tenants would share its cache"
     if (args.pp_size or 1) > 1 and (args.speculative_algorithm or (args.attn_dp_size or 1) > 1):
         yield f"--pp-size is refused with speculation or data-parallel attention: {UNCHECKED} both"
+    if args.nnodes > 1 and max(args.dp_size or 1, args.attn_dp_size or 1) > 1:
+        yield "data parallelism, which SGLang chose for this model, is refused on several nodes"
     yield from _speculation(args)
     # A model can turn some of these on by itself.
     for setting, chosen in {

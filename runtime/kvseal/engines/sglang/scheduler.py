@@ -18,7 +18,8 @@ from kvseal.core.pod import Pod
 from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.contract import PolicySnapshot, SlotGuard
 from kvseal.engines.grammars.pace import TOO_SLOW
-from kvseal.engines.launch import fatal
+from kvseal.engines.launch import fatal, nodes
+from kvseal.engines.launch.sealed_snapshot import SealedSnapshot, SnapshotSealer
 from kvseal.engines.sglang import data_parallel, grammars, pool, redaction, requests, resolved
 from kvseal.engines.sglang.batching import Batching
 from kvseal.engines.sglang.control import TimedCall
@@ -50,6 +51,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def _attach(self) -> None:
         self._now, self._iteration, self._arrivals = 0.0, 0, itertools.count()
         self._ranks, revision = Ranks(self), Pod.from_env().provenance.revision
+        self._sealer = SnapshotSealer(Pod.from_env().ring()) if nodes.from_env() else None
         pools = pool.find(self.tp_worker.model_runner, self.draft_worker)
         # In each pool, a request has one finding for what it reads and one for what it writes.
         acks = self._ranks.acks(findings=2 * len(pools) * self.req_to_token_pool.size)
@@ -88,9 +90,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         reply = None
         match message.server_args:
             case PolicySnapshot() as snapshot:
-                self.supervisor.follow(snapshot)
-                for request in requests.live(self):
-                    self._set_apart_if_barred(request)
+                self._follow(snapshot)
+            case SealedSnapshot() as sealed if self._sealer:
+                with fatal.recording():
+                    self._follow(self._sealer.open(sealed))
             case TimedCall(call, now, slow):
                 self._now = now
                 if call == "tick":
@@ -99,6 +102,11 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
                 reply = SetInternalStateReqOutput(updated=answer)
         self._tracker.settle()
         return reply
+
+    def _follow(self, snapshot: PolicySnapshot) -> None:
+        self.supervisor.follow(snapshot)
+        for request in requests.live(self):
+            self._set_apart_if_barred(request)
 
     def flush_cache(self, *args: Any, **kwargs: Any) -> bool:
         return False

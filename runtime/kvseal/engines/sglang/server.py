@@ -24,8 +24,9 @@ from kvseal.engines.api.admission import Message, Receive, Send
 from kvseal.engines.api.usage import Metering
 from kvseal.engines.api.watch import Watch
 from kvseal.engines.grammars.middleware import GrammarTrials
-from kvseal.engines.launch import fatal
+from kvseal.engines.launch import fatal, nodes
 from kvseal.engines.launch.launcher import Start
+from kvseal.engines.launch.replica import STOP_SECONDS, Leader, Worker
 from kvseal.engines.patches import nothing
 from kvseal.engines.sglang import data_parallel, intake, process, redaction, resolved, trials, usage
 from kvseal.engines.sglang.control import Control
@@ -50,7 +51,48 @@ class Admission(admission.Admission):
         return await super().__call__(scope, receive, send)
 
 
-def serve(args: Sequence[str], start: Start, store_unused: str | None) -> None:
+def serve(
+    args: Sequence[str], start: Start, store_unused: str | None, leader: Leader | None = None
+) -> None:
+    settings = _checked(args, start)
+    with SGLANG.hooking("API server"):
+        _listen_on(start.socket_path)
+        data_parallel.install_in_server(engine)
+        _guard(start, store_unused, leader)
+        intake.install(start.adapters)
+        trials.install()
+        API_SERVER.wrap(TokenizerManager, "_init_req_state", usage.init_metered)
+    _launch(settings)
+
+
+def run_ranks(args: Sequence[str], start: Start, worker: Worker) -> None:
+    """On a further node, which has only schedulers. They stop when the leader's tells them to."""
+
+    def stop_with_leader(*_: object) -> None:
+        fatal.leave_within(STOP_SECONDS)
+        worker.leave()
+
+    def once_loaded(*_: object) -> None:
+        signal.signal(signal.SIGTERM, stop_with_leader)
+
+    settings = _checked(args, start)
+    with SGLANG.hooking("API server"):
+        API_SERVER.replace(http_server, "_reserve_http_socket", nothing)
+        API_SERVER.replace(engine, "launch_dummy_health_check_server", once_loaded)
+        API_SERVER.wrap(engine, "_set_envs_and_config", _configure_to_report_failures)
+    _launch(settings)
+
+
+def _configure_to_report_failures(configure: Any, *args: Any) -> None:
+    configure(*args)
+    signal.signal(signal.SIGQUIT, _rank_failed)
+
+
+def _rank_failed(*_: object) -> None:
+    raise KvsealError("a rank of this node has stopped; see above")
+
+
+def _checked(args: Sequence[str], start: Start) -> Any:
     SGLANG.warn_if_untested(sglang.__version__)
     load_plugins()
     settings = prepare_server_args(list(args))
@@ -58,16 +100,15 @@ def serve(args: Sequence[str], start: Start, store_unused: str | None) -> None:
         API_SERVER.verify()
         settings.resolve_once()
         resolved.check(resolving_view(settings), start)
-        _listen_on(start.socket_path)
-        data_parallel.install_in_server(engine)
-        _guard(start, store_unused)
-        intake.install(start.adapters)
-        trials.install()
-        API_SERVER.wrap(TokenizerManager, "_init_req_state", usage.init_metered)
         API_SERVER.replace(engine, "set_prometheus_multiproc_dir", nothing)
+    return settings
+
+
+def _launch(settings: Any) -> None:
     # Or the ranks would meet at a TCP port on every address, which takes no key.
     meeting = tempfile.TemporaryDirectory(prefix="kvseal-ranks-")
-    os.environ[RENDEZVOUS] = f"file://{meeting.name}/group"
+    if not nodes.from_env():
+        os.environ[RENDEZVOUS] = f"file://{meeting.name}/group"
     try:
         http_server.launch_server(
             settings,
@@ -106,7 +147,7 @@ def _manager() -> Any:
     return http_server.get_global_state().tokenizer_manager
 
 
-def _guard(start: Start, store_unused: str | None) -> None:
+def _guard(start: Start, store_unused: str | None, leader: Leader | None) -> None:
     app = http_server.app
     app.state.kvseal = None
     # The last is the outermost.
@@ -121,7 +162,9 @@ def _guard(start: Start, store_unused: str | None) -> None:
             with fatal.recording(), SGLANG.hooking("API server"):
                 start.verification.finish()
                 control, checks = Control(manager, start.pod), start.verification
-                app.state.kvseal = Watch(control, start.pod, checks, store_unused=store_unused)
+                app.state.kvseal = Watch(
+                    control, start.pod, checks, store_unused=store_unused, leader=leader
+                )
                 API_SERVER.replace(manager, "server_status", ServerStatus.Up)
                 await manager.freeze_gc()
             # Not before, or it would hide why a start failed.

@@ -35,10 +35,8 @@ REFUSED_FLAGS = by_reason({
         --enable-http2 --grpc-mode --grpc-port --sidecar --gated-launch-port --fastapi-root-path
     """,
     settings.ONE_SERVER: "--tokenizer-worker-num --use-ray",
-    settings.ONE_POD: """
-        --nnodes --node-rank --dist-init-addr --nccl-init-addr --encoder-only --language-only
-        --elastic-ep-backend --decoupled-spec-role
-    """,
+    settings.NODES: "--nnodes --node-rank --dist-init-addr --nccl-init-addr",
+    settings.ONE_POD: "--encoder-only --language-only --elastic-ep-backend --decoupled-spec-role",
     settings.HOOK: "--radix-cache-backend --warmups",
     settings.UNSEALED: """
         --enable-hierarchical-cache --enable-hicache --hicache-storage-backend
@@ -125,5 +123,6 @@ SGLANG = settings.EngineType(
         "--tensor-parallel-size": "--tp-size",
     },
     gpu_flags=("--tp-size", "--pp-size", "--dp-size"),
+    data_parallel_flags=("--dp-size", "--attn-dp-size"),
     harmless_flags={"--mem-fraction-static", "--max-running-requests", "--log-level-http"},
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, launcher
+from kvseal.engines.launch import adapters, launcher, nodes
 from kvseal.engines.launch.launcher import Launch, Start
 from kvseal.engines.vllm import resolved
 from kvseal.engines.vllm.environment import ENV
@@ -28,13 +28,20 @@ def command_line(launch: Launch) -> list[str]:
 
 
 def _serve(start: Start) -> None:
-    args = command_line(start)
+    command_line(start)  # what is wrong with it shows before the slow import
     with VLLM.hooking("API server"):
         from kvseal.engines.vllm import server, side_caches, trials
 
         trials.install()
         side_caches.forget_tools()
-    server.serve(args, start.pod, start.verification)
+    from kvseal.engines.launch import replica
+
+    own = replica.meet(start, "VLLM_HOST_IP")
+    if isinstance(own, replica.Worker):
+        with own.running():
+            server.run_ranks(command_line(start), start.pod)
+    else:
+        server.serve(command_line(start), start.pod, start.verification, own)
 
 
 def _lora_args(folders: Mapping[str, Path]) -> list[str]:
@@ -45,10 +52,11 @@ def _lora_args(folders: Mapping[str, Path]) -> list[str]:
 
 
 def _own_args(pod: Pod, socket_path: Path) -> list[str]:
+    several = nodes.from_env()
     args = [
         f"--served-model-name={pod.provenance.model}",
         f"--uds={socket_path}",
-        "--api-server-count=1",
+        "--headless" if several and several.rank else "--api-server-count=1",
         f"--scheduler-cls={resolved.SCHEDULER}",
         f"--worker-extension-cls={resolved.WORKER}",
         "--mm-processor-cache-gb=0",
@@ -62,4 +70,7 @@ def _own_args(pod: Pod, socket_path: Path) -> list[str]:
     ]
     if pod.store_url:
         args.append(f"--kv-transfer-config={json.dumps(resolved.CONNECTOR)}")
+    if several:
+        args += [f"--nnodes={several.count}", f"--node-rank={several.rank}"]
+        args += [f"--master-addr={several.leader}", f"--master-port={nodes.ENGINE_PORT}"]
     return args

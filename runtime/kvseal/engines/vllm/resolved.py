@@ -8,8 +8,8 @@ from typing import Any
 
 from kvseal.core.errors import ConfigError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, draft
-from kvseal.engines.settings import OTHER_WEIGHTS, UNMEASURED_DRAFT, unsupported_by_store
+from kvseal.engines.launch import adapters, draft, nodes
+from kvseal.engines.settings import NODES, OTHER_WEIGHTS, UNMEASURED_DRAFT, unsupported_by_store
 from kvseal.engines.vllm.settings import LOAD_FORMATS, REPLAY_SSM
 from kvseal.provenance import files
 
@@ -87,8 +87,11 @@ def _provenance(config: Any) -> Iterator[str]:
         yield "--enable-lora is refused: this revision has no measured adapter"
     if config.speculative_config and config.speculative_config.draft_model_config:
         yield from _draft_provenance(config.speculative_config, model)
-    if parallel.nnodes > 1 or parallel.data_parallel_size_local < parallel.data_parallel_size:
-        yield "--nnodes and remote data-parallel ranks are refused: only this pod is verified"
+    several = nodes.from_env()
+    if parallel.nnodes != (several.count if several else 1):
+        yield f"--nnodes is refused: {NODES}"
+    if parallel.data_parallel_size_local < parallel.data_parallel_size:
+        yield "remote data-parallel ranks are refused: they would answer to no gate"
     if "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend):
         yield "the ray back end is refused: its workers may run outside this pod"
 

@@ -32,7 +32,8 @@ REFUSED_FLAGS = by_reason({
     settings.ONE_SERVER: """
         --api-server-count --headless --omni --data-parallel-multi-port-external-lb
     """,
-    settings.ONE_POD: "--nnodes --data-parallel-address",
+    settings.ONE_POD: "--data-parallel-address",
+    settings.NODES: "--nnodes",
     settings.HOOK: "--scheduler-cls --worker-cls --worker-extension-cls --middleware",
     settings.UNSEALED: """
         --kv-transfer-config --kv-offloading-size --kv-offloading-backend --ec-transfer-config
@@ -132,6 +133,7 @@ VLLM = settings.EngineType(
         "--data-parallel-size",
         "--prefill-context-parallel-size",
     ),
+    data_parallel_flags=("--data-parallel-size",),
     harmless_flags={"--gpu-memory-utilization", "--max-num-seqs", "--uvicorn-log-level"},
     harmless_env={"VLLM_LOGGING_LEVEL", "VLLM_CPU_KVCACHE_SPACE"},
 )

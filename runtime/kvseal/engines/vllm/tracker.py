@@ -8,7 +8,8 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvseal.core.errors import ConfigError
-from kvseal.engines.contract import FileAcks, IdSpace, PoolKind, PoolSpec, Supervisor, Ticket
+from kvseal.engines.contract import IdSpace, PoolKind, PoolSpec, Supervisor, Ticket
+from kvseal.engines.launch import replica
 from kvseal.engines.vllm.checkpoints import DetachedCheckpoints
 from kvseal.engines.vllm.patches import SCHEDULER
 
@@ -46,7 +47,7 @@ class PoolTracker:
         # Blocks at the end of a recurrent layer's table for the states after each draft token.
         self._spare = [getattr(group, "num_speculative_blocks", 0) for group in self._groups]
         findings = len(pools) * config.scheduler_config.max_num_seqs
-        acks = FileAcks(
+        acks = replica.acks(
             config.parallel_config.world_size, config.max_concurrent_batches + 2, findings
         )
         # A draft head makes vLLM give up the last block of a hit.

@@ -1,0 +1,1 @@
+"""Real engines on two nodes. test_live.py runs these in a network of their own."""

@@ -1,0 +1,312 @@
+"""`engine.nodes`: replicas of several pods."""
+
+import contextlib
+
+import pytest
+
+from kvseal_operator.api import names, review
+from kvseal_operator.api.status import CacheStatus
+from kvseal_operator.cluster.switch import still_caching
+from kvseal_operator.manifests import replica
+from kvseal_operator.manifests.common import Installation
+from kvseal_operator.plan.observed import is_ready, label, name_of
+from kvseal_operator.plan.preview import children, effect
+from tests.operator.space import SID, merged
+from tests.operator.test_gate_fields import resource
+
+TWO = {"engine": {"nodes": 2, "args": ["--tensor-parallel-size=2"]}}
+
+
+def on_two(**spec):
+    return merged(TWO, spec)
+
+
+def workers(space):
+    return [pod for pod in space.list("Pod") if label(pod, names.WORKER_OF)]
+
+
+def is_a_leaders(child):
+    return any(owner["kind"] == "Pod" for owner in child["metadata"].get("ownerReferences", ()))
+
+
+def whole(space, count):
+    """Wait until there are just so many replicas, each complete, and nothing of any other."""
+
+    def check():
+        leaders = sorted(map(name_of, space.pods()))
+        assert sorted(map(name_of, workers(space))) == [f"{name}-1" for name in leaders]
+        for kind in replica.KINDS:
+            owned = filter(is_a_leaders, space.list(kind))
+            assert sorted(map(name_of, owned)) == leaders
+        return len(leaders) == count and all(map(is_ready, space.pods())) and leaders
+
+    return space.until(check)
+
+
+def worker_of(simulated):
+    (worker,) = simulated.node.workers.values()
+    return worker
+
+
+def test_a_worker_is_its_leaders_engine_with_no_gate_and_no_secret_of_the_gates(simulated):
+    simulated.deploy(**TWO)
+    (leader,), (worker,) = simulated.pods(), workers(simulated)
+    (engine,), leaders = worker["spec"]["containers"], leader["spec"]["containers"][0]
+    assert [engine[key] for key in ("image", "command")] == [leaders["image"], leaders["command"]]
+    differing = {one["name"]: one for one in engine["env"] if one not in leaders["env"]}
+    assert differing.keys() == {"KVSEAL_NODE_RANK", "KVSEAL_LEADER"}
+    finds = simulated.get("Service", differing["KVSEAL_LEADER"]["value"])["spec"]["selector"]
+    assert finds.items() <= leader["metadata"]["labels"].items()
+    assert not finds.items() <= worker["metadata"]["labels"].items()
+
+    secrets = [one["secret"]["secretName"] for one in worker["spec"]["volumes"] if "secret" in one]
+    assert secrets == ["chat-keyring"]
+    assert leader["metadata"]["annotations"][names.ADMIN_TOKEN] not in str(worker)
+    assert names.NAME not in worker["metadata"]["labels"]
+    assert (simulated.status["replicas"], simulated.status["readyReplicas"]) == (1, 1)
+
+
+def test_no_pod_of_a_replica_can_start_before_its_network_policy_exists(simulated):
+    simulated.server.refusals["NetworkPolicy"] = "network policies are forbidden here"
+    simulated.apply(**TWO)
+    assert "forbidden here" in simulated.reaches("Stalled", "ChildRefused")
+    simulated.run(10)
+    assert (list(map(replica.is_held, simulated.pods())), workers(simulated)) == ([True], [])
+    simulated.server.refusals.clear()
+    simulated.ready()
+
+
+def test_the_ranks_ports_are_open_to_the_replicas_own_pods_alone(simulated):
+    simulated.deploy(**on_two(replicas=2))
+    name, _ = whole(simulated, 2)
+    own = {"matchLabels": {names.REPLICA: name}}
+    chosen = simulated.list("Pod", labelSelector=f"{names.REPLICA}={name}")
+    assert sorted(map(name_of, chosen)) == [name, f"{name}-1"]
+    spec = simulated.get("NetworkPolicy", name)["spec"]
+    gates = {"ports": [{"port": 8000}, {"port": 8001}, {"port": 8002}]}
+    assert (spec["podSelector"], spec["ingress"]) == (
+        own,
+        [{"from": [{"podSelector": own}]}, gates],
+    )
+
+    simulated.edit(networkPolicy={"clients": [{"podSelector": {}}]})
+    simulated.ready()
+    assert gates not in simulated.get("NetworkPolicy", name)["spec"]["ingress"]
+
+
+def test_scaling_counts_whole_replicas(simulated):
+    simulated.deploy(**on_two(replicas=3))
+    whole(simulated, 3)
+    simulated.edit(replicas=1)
+    whole(simulated, 1)
+    assert simulated.ready()["replicas"] == 1
+
+
+def test_a_lost_worker_has_its_replica_replaced_while_the_other_serves(simulated):
+    simulated.deploy(**on_two(replicas=2))
+    struck, spared = whole(simulated, 2)
+    with simulated.traffic():
+        simulated.delete("Pod", f"{struck}-1")
+        simulated.until(lambda: not simulated.get("Pod", struck))
+        assert spared in whole(simulated, 2)
+    assert [line["details"]["leader"] for line in simulated.audit("ReplicaReplaced")] == [struck]
+
+
+def test_a_leader_that_has_failed_for_good_keeps_no_workers(simulated):
+    simulated.deploy(**TWO)
+    (leader,) = simulated.pods()
+    simulated.server.replace(merged(leader, {"status": {"phase": "Failed"}}))
+    simulated.until(lambda: not simulated.get("Pod", f"{name_of(leader)}-1"))
+
+
+@pytest.mark.parametrize("rollout", [{}, {"maxSurge": 0, "maxUnavailable": 1}, {"canary": True}])
+def test_each_leader_of_a_rollout_gets_workers_of_its_own_revision(simulated, rollout):
+    old = simulated.deploy(**on_two(replicas=2, rollout=rollout))["revision"]["id"]
+    with simulated.traffic():
+        simulated.edit(model={"uri": "pvc://models/green"})
+        if rollout.get("canary"):
+            simulated.reaches("Reconciling", "CanaryHeld")
+            stable = next(pod for pod in simulated.pods() if label(pod, names.REVISION) == old)
+            simulated.delete("Pod", name_of(stable))
+            simulated.until(lambda: not simulated.get("Pod", name_of(stable)))
+            whole(simulated, 3)
+        else:
+            simulated.ended_purge(revision=old)
+            whole(simulated, 2)
+    for worker in workers(simulated):
+        leader = simulated.get("Pod", label(worker, names.WORKER_OF))
+        assert label(worker, names.REVISION) == label(leader, names.REVISION)
+
+
+def test_a_swaps_purge_waits_for_a_worker_that_outlives_its_leader(simulated):
+    old = simulated.deploy(**TWO)["revision"]["id"]
+    simulated.warmed()
+    (lingering := worker_of(simulated)).in_flight.append(lingering.entry("acme", "a save"))
+    simulated.edit(model={"uri": "pvc://models/green"})
+    simulated.until(
+        lambda: [label(pod, names.REVISION) != old for pod in simulated.pods()] == [True]
+    )
+    simulated.run(20)
+    assert not [one for one in simulated.list("CachePurge") if "outcome" in one["status"]]
+    lingering.in_flight.clear()
+    assert simulated.ended_purge(revision=old)["outcome"] == "Verified"
+
+
+def test_a_worker_that_is_lost_with_its_node_holds_up_a_purge_and_the_switch(simulated):
+    simulated.deploy(**TWO)
+    simulated.warmed()
+    (lost := worker_of(simulated)).in_flight.append(lost.entry("acme", "it never stops"))
+    simulated.delete("Pod", lost.name)
+    simulated.until(lambda: len(simulated.node.workers) == 2 and len(simulated.pods()) == 1)
+    simulated.edit(cache={"enabled": False})
+    simulated.purge(tenant="acme")
+    done = simulated.ended_purge(tenant="acme")
+    assert (done["outcome"], lost.name in done["message"]) == ("Unverified", True)
+    assert simulated.status["cache"]["unconfirmedPods"] == [lost.name]
+    assert still_caching(simulated.api, simulated.name, "chat", CacheStatus()) == [lost.name]
+
+
+def test_a_purge_counts_both_pods_and_their_blocks(simulated):
+    simulated.deploy(**TWO)
+    simulated.warmed()
+    simulated.purge(tenant="acme")
+    done = simulated.ended_purge(tenant="acme")
+    assert (done["outcome"], done["podsConfirmed"], done["blocksZeroed"]) == ("Verified", 2, 2)
+
+
+def test_a_purge_is_not_verified_while_a_worker_has_an_older_policy(simulated):
+    simulated.deploy(**TWO)
+    simulated.warmed()
+    worker_of(simulated).stuck = True
+    simulated.purge(tenant="acme")
+    assert simulated.ended_purge(tenant="acme")["outcome"] == "Unverified"
+
+
+def test_the_switch_reaches_a_worker_at_once_and_names_one_that_it_does_not(simulated):
+    simulated.deploy(**TWO)
+    (worker := worker_of(simulated)).stuck = True
+    simulated.edit(cache={"enabled": False})
+    simulated.run(10)
+    assert worker.name in simulated.status["cache"]["unconfirmedPods"]
+    worker.stuck = False
+    simulated.run(5)
+    assert simulated.status["cache"]["confirmed"]
+
+
+def test_no_key_seals_until_every_worker_can_open_with_it(simulated):
+    before = simulated.deploy(**TWO)["keyId"]
+    (worker := worker_of(simulated)).stuck = True
+    simulated.annotate(names.ROTATE, "now")
+    simulated.run(30)
+    assert simulated.status["keyId"] == before
+    worker.stuck = False
+    simulated.until(lambda: worker.ring.current.id == simulated.status["keyId"] != before)
+
+
+def test_status_names_the_worker_that_holds_a_replica_up(simulated):
+    no_node = {"type": "PodScheduled", "status": "False", "message": "Insufficient gpu."}
+    simulated.node.worker_trouble = {"phase": "Pending", "conditions": [no_node]}
+    simulated.apply(**TWO)
+    message = simulated.reaches("Reconciling", "Unschedulable")
+    assert f"pod {name_of(workers(simulated)[0])} has no node" in message
+
+
+def test_status_gives_the_cause_of_a_crash_and_not_its_effect_on_the_leader(simulated):
+    def crashing(words):
+        crash = {"terminated": {"exitCode": 1, "message": words}}
+        engine = {"name": "engine", "state": {"waiting": {}}, "lastState": crash, "restartCount": 2}
+        return {"phase": "Running", "containerStatuses": [engine]}
+
+    simulated.node.worker_trouble = crashing("kvseal: this is not the model that was measured")
+    simulated.apply(**TWO)
+    simulated.until(lambda: workers(simulated))
+    effect = crashing("kvseal: node 1 has stopped, so its replica stops")
+    simulated.until(lambda: not replica.is_held(simulated.pods()[0]))
+    simulated.server.replace(simulated.pods()[0] | {"status": effect})
+    simulated.run(3)
+    assert "not the model that was measured" in simulated.reaches("Stalled", "PodFailing")
+
+
+def test_status_names_a_worker_whose_files_have_changed(simulated):
+    simulated.deploy(**TWO)
+    (worker := worker_of(simulated)).changed_files = ["config.json"]
+    assert f"under pod {worker.name};" in simulated.reaches("Stalled", "FilesChanged")
+
+
+def test_deleting_the_resource_leaves_no_worker(simulated):
+    simulated.deploy(**TWO)
+    simulated.delete(SID)
+    simulated.until(lambda: not simulated.get(SID))
+    assert not workers(simulated)
+
+
+def test_gang_schedulers_get_the_replicas_name_and_workers_follow_their_leader(simulated):
+    term = {"topologyKey": "rack", "labelSelector": {}, "matchLabelKeys": [names.REPLICA]}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    group = {"scheduling.example/group": replica.PLACEHOLDER}
+    pod = {"metadata": {"labels": group, "annotations": group}}
+    pod["spec"] = {"affinity": {"podAffinity": {required: [term]}}}
+    simulated.deploy(**on_two(podTemplate=pod))
+    pods = [*simulated.pods(), *workers(simulated)]
+    for section in ("labels", "annotations"):
+        groups = [pod["metadata"][section]["scheduling.example/group"] for pod in pods]
+        assert groups == [name_of(pods[0])] * 2
+    assert [pod["spec"]["affinity"]["podAffinity"][required] for pod in pods] == [[], [term]]
+
+
+@pytest.mark.parametrize(
+    ("budget", "pods_that_stay"),
+    [
+        ({"maxUnavailable": 1}, 7),
+        ({"maxUnavailable": "30%"}, 6),
+        ({"minAvailable": 3}, 7),
+        ({"minAvailable": "60%"}, 7),
+        ({"minAvailable": 4}, 8),
+        ({"minAvailable": 0}, 0),
+    ],
+)
+def test_the_budget_takes_each_evicted_pod_for_a_lost_replica(budget, pods_that_stay):
+    made = children(resource(**on_two(replicas=4, disruptionBudget=budget)), Installation("kvseal"))
+    (spec,) = (one["spec"] for one in made if one["kind"] == "PodDisruptionBudget")
+    assert (spec["minAvailable"], "maxUnavailable" in spec) == (pods_that_stay, False)
+    assert names.NAME not in spec["selector"]["matchLabels"]
+
+
+def test_the_number_of_nodes_is_part_of_a_revision_and_one_changes_nothing():
+    ours, one = Installation("kvseal"), on_two(engine={"nodes": None})
+    assert effect(resource(**one), resource(**TWO), ours).new_revision
+    assert children(resource(engine={"nodes": 1}), ours) == children(resource(), ours)
+
+
+def test_a_long_name_leaves_room_for_what_kubernetes_adds():
+    one, other = (replica.name_for("a" * 58 + end) for end in ("bcdef", "bcdeg"))
+    assert (len(one), one != other) == (52, True)
+
+
+GPUS = {"resources": {"limits": {"nvidia.com/gpu": 8}}}
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [
+        ({"args": []}, "2 nodes cannot share 1 rank evenly; set --tensor-parallel-size"),
+        ({"args": ["-tp=2", "-dp=2"]}, "--data-parallel-size is refused on several nodes"),
+        ({"type": "SGLang", "args": ["--tp-size=4", "--attn-dp-size=2"]}, "--attn-dp-size is"),
+        ({"args": ["-tp=32"], **GPUS}, "takes 16 GPUs on each node"),
+        ({"args": ["-tp=8", "-pp=2"], **GPUS}, None),
+    ],
+)
+def test_parallelism_that_does_not_suit_the_nodes_is_refused(engine, words):
+    refusals = review.refusals(resource(**on_two(engine=engine)).spec)
+    assert [words in one for one in refusals] == ([True] if words else [])
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.wide)])
+def test_on_a_real_api_server_a_killed_workers_replica_comes_back_whole(space, count):
+    space.deploy(**merged(space.pins(), on_two(replicas=count)))
+    struck, *spared = whole(space, count)
+    with space.traffic() if spared else contextlib.nullcontext():
+        space.delete("Pod", f"{struck}-1")
+        space.until(lambda: not space.get("Pod", struck))
+        assert set(spared) < set(whole(space, count))
+    assert space.until(lambda: space.ask()["model"]) == "red"
