@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import queue
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -202,6 +203,23 @@ def test_a_workers_counts_are_added_to_its_leaders(tmp_path, monkeypatch):
         counters.adopt(1, packed)
     (family,) = MultiProcessCollector(None).collect()
     assert family.samples[0].value == 7
+
+
+def test_counters_that_are_too_many_to_send_stop_no_replica(pods, tmp_path, caplog):
+    (tmp_path / "counter_7.db").write_bytes(os.urandom(9 << 20))
+    leader, _ = pods.meet()
+    eventually(lambda: leader.reports[0]["counters"])
+    assert (leader.lost, "they are too many" in caplog.text) == (None, True)
+
+
+def test_every_node_keeps_its_adapters_where_the_leader_says_they_are(pods, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folders = []
+    for rank in "01":
+        with mock.patch.dict(os.environ, {nodes.COUNT: "2", nodes.RANK: rank, nodes.LEADER: "a"}):
+            folders.append(launcher._adapters_folder(Pod.from_env(pods.env)))
+            (folders[-1] / "0").mkdir()  # what a container that crashed has left
+    assert folders[0] == folders[1]
 
 
 def test_a_keyring_crosses_between_nodes_only_sealed():

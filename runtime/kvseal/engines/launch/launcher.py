@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
@@ -125,7 +126,9 @@ def _adapters_folder(pod: Pod) -> Path:
     if not nodes.from_env():
         return _scratch("adapters")
     # The leader tells every rank where an adapter is, so each pod has its copy at the same path.
-    folder = Path(tempfile.gettempdir(), f"kvseal-adapters-{pod.provenance.revision}")
+    folder = Path(
+        tempfile.gettempdir(), f"kvseal-adapters-{quote(pod.provenance.revision, safe='')}"
+    )
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
