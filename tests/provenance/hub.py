@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.digest = hashlib.sha256
         # Half of this file is sent, and the rest once `go_on` is set.
         self.stalls, self.stalled, self.go_on = None, threading.Event(), threading.Event()
-        self.refuses = None
+        self.refuses, self.lists_only_main = None, False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -37,6 +37,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         name = self.path.partition(f"/resolve/{hub.commit}/")[2]
+        if hub.lists_only_main and "/revision/" in self.path:
+            self.send_error(404)
+            return
         if self.path.startswith("/api/models/"):
             siblings = [{"rfilename": name} for name in hub.files]
             body = json.dumps({"id": "acme/llm", "sha": hub.commit, "siblings": siblings}).encode()

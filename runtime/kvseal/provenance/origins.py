@@ -1,5 +1,6 @@
 """The hub and the bucket: what files each has, and how to get one."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,8 +47,18 @@ class Hub:
         return urlsplit(self._api.endpoint).hostname
 
     def list(self) -> tuple[Mapping[str, str], str]:
+        from huggingface_hub.errors import HfHubHTTPError
+
         source = self._source
-        info = self._api.model_info(source.location, revision=source.revision, timeout=HUB_SECONDS)
+        describe = functools.partial(self._api.model_info, source.location, timeout=HUB_SECONDS)
+        try:
+            info = describe(revision=source.revision)
+        except HfHubHTTPError as error:
+            # A mirror may list only the main branch, which will do while it is at that commit.
+            if error.response.status_code != 404 or not source.revision:
+                raise
+            if (info := describe()).sha != source.revision:
+                raise
         if not info.sha:
             raise FetchError(f"the hub names no commit for {source}")
         return {file.rfilename: info.sha for file in info.siblings or ()}, info.sha
