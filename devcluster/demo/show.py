@@ -96,7 +96,7 @@ def _route(steps: Steps) -> None:
     _heading("5. On two replicas, each conversation is taken to its cache")
     _say("$ kubectl scale sid chat --replicas=2", steps.scale(2))
     steps.settle(2)
-    acme, openings = steps.tenants()[0], [long_prompt(200) for _ in range(CONVERSATIONS)]
+    acme, openings = steps.tenants()[0], [long_prompt(240) for _ in range(CONVERSATIONS)]
     firsts = [acme.ask(opening) for opening in openings]
 
     def counts() -> tuple[float, float]:
