@@ -63,9 +63,7 @@ def test_a_reviewed_part_does_not_vouch_for_what_it_reaches_through_the_runner()
 
 def test_what_has_no_memory_of_its_own_passes():
     dead = weakref.proxy(torch.nn.Module())
-    with torch._subclasses.FakeTensorMode():
-        fake = torch.zeros(4)
-    judge(gone=dead, sampler=dead, shape=torch.zeros(4, device="meta"), traced=fake)
+    judge(gone=dead, sampler=dead, shape=torch.zeros(4, device="meta"))
 
 
 def test_integers_do_not_pass_where_every_tensor_is_state():

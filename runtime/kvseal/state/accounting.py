@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import cast
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from kvseal.core.errors import ConfigError
 
@@ -78,7 +77,7 @@ def _tensors(roots: list[tuple[str, object]], seen: set[int]) -> Iterator[tuple[
 
 def _could_be_state(tensor: torch.Tensor) -> bool:
     is_weight = isinstance(tensor, torch.nn.Parameter)
-    has_memory = not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    has_memory = _memory(tensor)[0].type != "meta"  # the compiler's fake tensors have none either
     return tensor.numel() > 1 and has_memory and not is_weight
 
 
@@ -103,7 +102,8 @@ def _parts(path: str, value: object) -> list[tuple[str, object]]:
 
 def _memory(tensor: torch.Tensor) -> tuple[torch.device, int]:
     try:
-        return tensor.device, tensor.untyped_storage().data_ptr()
+        storage = tensor.untyped_storage()
+        return storage.device, 0 if storage.device.type == "meta" else storage.data_ptr()
     except RuntimeError:
         # A sparse tensor, or one that wraps others, shares memory with nothing that is known.
         return tensor.device, id(tensor)
