@@ -14,7 +14,7 @@ INTRODUCTION = f"""# Resource reference
 Both resources are namespaced, in `{API_VERSION}`. Whatever a field names is looked for in the \
 resource's own namespace. A duration is written like `90s`, `15m` or `1h30m`. Status fields that \
 are not listed here are the operator's own memory. [operations.md](operations.md) lists the \
-annotations and the conditions' reasons.
+annotations and the conditions' reasons, and [concepts.md](concepts.md) defines the words.
 """
 OWN_MEMORY = ("stable.", "previous[].", "storeFiles[].")
 
@@ -38,7 +38,7 @@ def reference() -> str:
         lines += ["", "| Status field | Meaning |", "|---|---|"]
         for name, field, _ in _fields(schema["properties"]["status"]):
             if "description" in field and not name.startswith(OWN_MEMORY):
-                lines.append(f"| `{name}` | {field['description']} |")
+                lines.append(f"| `{name}` | {_meaning(field)} |")
         lines.append("")
     return "\n".join(lines)
 
@@ -67,4 +67,4 @@ def _type(field: Object) -> str:
 def _meaning(field: Object) -> str:
     rules = [rule.get("message", "") for rule in field.get("x-kubernetes-validations", ())]
     choices = [f"S{rule[1:]}." for rule in rules if rule.startswith("set ")]
-    return " ".join([field.get("description", ""), *choices]).strip().replace("|", "\\|")
+    return " ".join([*field.get("description", "").split(), *choices]).replace("|", "\\|")

@@ -1,4 +1,4 @@
-// Verifies kvseal's binders with nothing but the binder keys. docs/resume.md gives the format.
+// Verifies kvseal's binders with nothing but the binder keys. docs/formats.md gives the format.
 //
 //   kvseal keys binder keyring.json > binder-keys.json
 //   node verify.ts binder-keys.json < binders.txt        (Node 24; one binder a line)

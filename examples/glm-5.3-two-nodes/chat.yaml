@@ -14,7 +14,7 @@ spec:
     image: lmsysorg/sglang:v1.0.1
     nodes: 2
     resources:
-      # For each node. Add its RDMA devices here, as ../../docs/nodes.md shows.
+      # For each node. Add its RDMA devices here, as ../../docs/scaling.md shows.
       limits: {nvidia.com/gpu: 8}
     args:
       - --tp-size=16

@@ -1,5 +1,5 @@
 # The gate and kvseal's launcher in a KServe predictor, with no kvseal operator.
-# docs/standalone.md makes the two Secrets, and says what is now yours to do.
+# docs/install.md makes the two Secrets, and says what is now yours to do.
 apiVersion: v1
 kind: ConfigMap
 metadata:

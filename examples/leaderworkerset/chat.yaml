@@ -1,5 +1,5 @@
 # The gate and kvseal's launcher in a LeaderWorkerSet of two pods a replica, with no
-# kvseal operator. docs/standalone.md makes the two Secrets, and says what is now yours to do.
+# kvseal operator. docs/install.md makes the two Secrets, and says what is now yours to do.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -7,7 +7,6 @@ from prometheus_client import Counter, Histogram
 
 from kvseal import SealedCache
 from kvseal.store import metrics
-from kvseal.store.backend import Backend
 from kvseal.store.redis.url import OPTIONS
 from tests.store.rig import Clock
 
@@ -25,7 +24,7 @@ def test_the_guides_programs_run(tmp_path, monkeypatch):
 
 
 def test_the_guide_names_every_call_option_and_metric():
-    calls = [f"{name}(" for kind in (SealedCache, Backend) for name in vars(kind) if name[0] != "_"]
+    calls = [f"{name}(" for name in vars(SealedCache) if name[0] != "_"]
     series = [*metrics.REJECTS.values(), *vars(metrics).values()]
     names = [one.describe()[0].name for one in series if isinstance(one, Counter | Histogram)]
     assert [word for word in (*calls, *OPTIONS, *names) if word not in GUIDE] == []

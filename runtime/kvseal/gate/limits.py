@@ -1,4 +1,4 @@
-"""Every limit that a client can meet. docs/gate.md says what happens at each."""
+"""Every limit that a client can meet. docs/gate.md has the errors that they give."""
 
 KIB, MIB = 2**10, 2**20
 
