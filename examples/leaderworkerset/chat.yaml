@@ -74,7 +74,7 @@ spec:
               - --siblings=chat-replicas
             env: &stamps
               - {name: KVSEAL_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
-              # From `kvseal fingerprint`. The engine serves no other model.
+              # Put what `kvseal fingerprint` prints for your copy. The engine serves no other.
               - name: KVSEAL_WEIGHTS_SHA256
                 value: 8a8407517ea27f4240e1f14e25e6e97aaf444c2c74984a88254c49a02fcdc341
               - name: KVSEAL_TOKENIZER_SHA256

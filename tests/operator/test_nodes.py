@@ -9,7 +9,7 @@ from kvseal_operator.api.status import CacheStatus
 from kvseal_operator.cluster.switch import still_caching
 from kvseal_operator.manifests import replica
 from kvseal_operator.manifests.common import Installation
-from kvseal_operator.plan.observed import is_ready, label, name_of
+from kvseal_operator.plan.observed import is_ready, label, name_of, orphans
 from kvseal_operator.plan.preview import children, effect
 from tests.operator.space import SID, merged
 from tests.operator.test_gate_fields import resource
@@ -164,6 +164,15 @@ def test_a_worker_that_is_lost_with_its_node_holds_up_a_purge_and_the_switch(sim
     assert (done["outcome"], lost.name in done["message"]) == ("Unverified", True)
     assert simulated.status["cache"]["unconfirmedPods"] == [lost.name]
     assert still_caching(simulated.api, simulated.name, "chat", CacheStatus()) == [lost.name]
+
+
+def test_a_worker_whose_leaders_containers_are_down_is_an_orphan(simulated):
+    simulated.deploy(**TWO)
+    pods, (leader,) = simulated.list("Pod"), simulated.pods()
+    assert orphans(pods) == []
+    down = leader | {"status": {"phase": "Running", "containerStatuses": []}}
+    found = orphans([down if name_of(pod) == name_of(leader) else pod for pod in pods])
+    assert [*map(name_of, found)] == [worker_of(simulated).name]
 
 
 def test_a_purge_counts_both_pods_and_their_blocks(simulated):

@@ -160,12 +160,13 @@ def is_serving(pod: Object) -> bool:
 
 def orphans(pods: list[Object]) -> list[Object]:
     """The workers that have outlived their leader. Nobody can say what they still hold."""
-    led = {replica.name_for(name_of(pod)) for pod in pods if is_serving(pod)}
-    return [
-        pod
-        for pod in pods
-        if label(pod, names.WORKER_OF) not in (None, *led) and not has_ended(pod)
-    ]
+    leaders = {replica.name_for(name_of(pod)): pod for pod in pods if is_serving(pod)}
+
+    def is_orphan(worker: Object, name: str) -> bool:
+        return name not in leaders or (is_ready(worker) and not is_running(leaders[name]))
+
+    live = ((pod, label(pod, names.WORKER_OF)) for pod in pods if not has_ended(pod))
+    return [pod for pod, name in live if name and is_orphan(pod, name)]
 
 
 def is_leader(pod: Object) -> bool:
