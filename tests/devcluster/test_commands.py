@@ -47,6 +47,7 @@ def started(folder, ending):
 
 
 @pytest.mark.cluster
+@pytest.mark.wide
 def test_the_bare_cluster_has_the_chart_and_nothing_else_until_ctrl_c(tmp_path):
     with started(tmp_path, signal.SIGINT) as process:
         exports = next(line for line in process.stdout if "export" in line)

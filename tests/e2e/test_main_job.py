@@ -244,6 +244,7 @@ def test_a_tampered_entry_is_recomputed_fires_its_alert_and_is_in_the_report(ste
     assert [gap["section"] for gap in report["missing"]] == ["probe"]
 
 
+@pytest.mark.wide
 def test_a_change_to_sglang_fails_no_request_and_purges_the_old_revision(steps):
     steps.stop_stock()
     old = steps.ready()["revision"]["id"]
@@ -257,6 +258,7 @@ def test_a_change_to_sglang_fails_no_request_and_purges_the_old_revision(steps):
     assert steps.lifetime()[1] == 0
 
 
+@pytest.mark.wide
 def test_sglang_starts_cold_keeps_tenants_apart_and_obeys_the_switch(steps):
     (acme, zephyr), before = steps.tenants(), steps.lifetime()
     prompt = warmed(acme)
@@ -270,6 +272,7 @@ def test_sglang_starts_cold_keeps_tenants_apart_and_obeys_the_switch(steps):
     assert steps.lifetime() == before
 
 
+@pytest.mark.wide
 def test_sglang_feeds_the_report_the_dashboard_and_an_autoscaler_and_fires_no_alert(steps):
     report = json.loads(steps.cluster.kvseal("report", "chat", "--no-scan", "-o=json"))
     (revision,), (counts,) = report["provenance"], report["rejects"]

@@ -310,7 +310,8 @@ def test_parallelism_that_does_not_suit_the_nodes_is_refused(engine, words):
     assert [words in one for one in refusals] == ([True] if words else [])
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("count", [1, 2])
 def test_on_a_real_api_server_a_killed_workers_replica_comes_back_whole(space, count):
     space.deploy(**merged(space.pins(), on_two(replicas=count)))
     struck, *spared = whole(space, count)

@@ -24,6 +24,7 @@ def test_an_image_of_another_engine_is_named_as_the_cause(env, path):
     assert last_line([vllm_python(), *args], env).startswith("kvseal: SGLang is not installed")
 
 
+@pytest.mark.wide
 def test_an_sglang_whose_scheduler_lacks_a_hook_does_not_start(env, path, tmp_path):
     """Only the check at the start can notice this one: kvseal overrides it, and never calls it."""
     declare_plugin(tmp_path, "sglang.srt.plugins", "renamer")

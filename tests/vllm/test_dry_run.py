@@ -9,7 +9,7 @@ from devcluster.setup.makers import VERSION, makers_package
 from tests.conformance.dry_runs import FP8, GPTQ, MISTRAL_FORMAT, MOVED_HOOK, QWEN3_NEXT, reports
 from tests.vllm.pod import engine_env, python
 
-pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm-dry-run")]
+pytestmark = [pytest.mark.engine, pytest.mark.wide, pytest.mark.xdist_group("vllm-dry-run")]
 
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser"]
 SOUND = {
@@ -51,7 +51,7 @@ def environment(build, runtime, folder):
     return engine_env(folder, MAKERS_MODEL_INFOS, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.fixture(scope="module", params=["makers", pytest.param("cpu", marks=pytest.mark.wide)])
+@pytest.fixture(scope="module", params=["makers", "cpu"])
 def build(request):
     return request.param
 
@@ -81,13 +81,11 @@ def test_a_model_with_no_config_file_is_left_for_the_pod(judged):
     assert "no config.json" in judged["no config"]["unjudged"]
 
 
-@pytest.mark.wide
 def test_a_hybrid_model_is_not_refused(build, runtime, sockets, tmp_path):
     env, cases = environment(build, runtime, tmp_path), {"hybrid": ([], QWEN3_NEXT)}
     assert reports(python(), "vllm", env, cases, tmp_path, sockets)["hybrid"] == {"passed": True}
 
 
-@pytest.mark.wide
 def test_a_release_that_has_moved_a_hook_is_refused_with_no_gpu(runtime, sockets, tmp_path):
     env, first = environment("makers", runtime, tmp_path), MOVED_HOOK.format("vllm")
     judged = reports(python(), "vllm", env, SOUND, tmp_path, sockets, first)

@@ -73,6 +73,7 @@ def test_it_ends_in_an_import_that_swallows_the_interruption(start, tmp_path):
         assert terminate() == 0
 
 
+@pytest.mark.wide
 def test_it_ends_while_vllm_starts_its_core(start, tmp_path):
     declare_plugin(tmp_path, "vllm.general_plugins", "endless_load")
     (tmp_path / "endless_load.py").write_text(ENDLESS_LOAD)
