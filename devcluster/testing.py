@@ -18,9 +18,9 @@ class Selection(NamedTuple):
     workers: int = 3
 
 
-USUAL = Selection("not wide and not soak", "about 9 minutes")
+USUAL = Selection("not wide and not soak", "about 11 minutes")
 SELECTIONS = {
-    "unit": Selection("unit and not wide", "under a minute", workers=2),
+    "unit": Selection("unit and not wide", "about a minute", workers=2),
     "engine": Selection("engine and not cluster and not wide"),
     "cluster": Selection("cluster and not soak and not wide"),
     "soak": Selection("soak"),
