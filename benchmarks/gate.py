@@ -147,19 +147,25 @@ def _turns(seconds):
         count += 1
 
 
+async def first_token_delays(engine, connections, data):
+    """One turn: each connection's waits for a first token, taken in rotation."""
+    delays = [[] for _ in connections]
+    for _ in range(REQUESTS_A_TURN):
+        for connection, own in zip(connections, delays, strict=True):
+            started = time.perf_counter()
+            stream = await engine.open_stream(connection, data)
+            own.append(time.perf_counter() - started)
+            await stream.finish()
+    return delays
+
+
 async def _first_token(engine, socket, gate, peer, seconds):
     """What each proxy adds to the wait of a client that goes straight to the engine."""
     data, turns = wire.request(PROMPT_BYTES, ACME), []
     connections = [await asyncio.open_unix_connection(socket)]
     connections += [await gate.connect(), await peer.connect()]
     for _ in _turns(seconds):
-        delays = [[] for _ in connections]
-        for _ in range(REQUESTS_A_TURN):
-            for connection, own in zip(connections, delays, strict=True):
-                started = time.perf_counter()
-                stream = await engine.open_stream(connection, data)
-                own.append(time.perf_counter() - started)
-                await stream.finish()
+        delays = await first_token_delays(engine, connections, data)
         turns.append([statistics.quantiles(own, n=100) for own in delays])
     for _, writer in connections:
         writer.close()

@@ -6,7 +6,7 @@ import statistics
 import time
 
 from benchmarks import wire
-from benchmarks.gate import PROMPT_BYTES, REQUESTS_A_TURN, Proxy
+from benchmarks.gate import PROMPT_BYTES, REQUESTS_A_TURN, Proxy, first_token_delays
 from benchmarks.measure import FEWEST_TURNS, Row
 from tests.gate.rig import ACME, unstarted
 from tests.support.processes import eventually, running
@@ -60,13 +60,7 @@ async def _home_first(engine, gates, data):
 async def _first_token(engine, connections, data, seconds):
     turns, end = [], time.monotonic() + seconds
     while len(turns) < FEWEST_TURNS or time.monotonic() < end:
-        delays = [], []
-        for _ in range(REQUESTS_A_TURN):
-            for connection, own in zip(connections, delays, strict=True):
-                started = time.perf_counter()
-                stream = await engine.open_stream(connection, data)
-                own.append(time.perf_counter() - started)
-                await stream.finish()
+        delays = await first_token_delays(engine, connections, data)
         turns.append(list(map(statistics.median, delays)))
     added = [passed_on - direct for direct, passed_on in turns]
     direct = statistics.median(direct for direct, _ in turns)
