@@ -1,6 +1,7 @@
 """`engine.nodes`: replicas of several pods."""
 
 import contextlib
+from datetime import timedelta
 
 import pytest
 
@@ -46,6 +47,16 @@ def whole(space, count):
 def worker_of(simulated):
     (worker,) = simulated.node.workers.values()
     return worker
+
+
+def overdue_purge(simulated):
+    """The status of a purge that has waited for its pods for as long as it may."""
+    simulated.purge(tenant="acme")
+    for minutes in (0, 5, 2):
+        simulated.run(4)
+        assert "outcome" not in simulated.get("CachePurge", "asked")["status"]
+        simulated.now += timedelta(minutes=minutes)
+    return simulated.ended_purge(tenant="acme")
 
 
 def test_a_worker_is_its_leaders_engine_with_no_gate_and_no_secret_of_the_gates(simulated):
@@ -159,8 +170,7 @@ def test_a_worker_that_is_lost_with_its_node_holds_up_a_purge_and_the_switch(sim
     simulated.delete("Pod", lost.name)
     simulated.until(lambda: len(simulated.node.workers) == 2 and len(simulated.pods()) == 1)
     simulated.edit(cache={"enabled": False})
-    simulated.purge(tenant="acme")
-    done = simulated.ended_purge(tenant="acme")
+    done = overdue_purge(simulated)
     assert (done["outcome"], lost.name in done["message"]) == ("Unverified", True)
     assert simulated.status["cache"]["unconfirmedPods"] == [lost.name]
     assert still_caching(simulated.api, simulated.name, "chat", CacheStatus()) == [lost.name]
@@ -187,8 +197,7 @@ def test_a_purge_is_not_verified_while_a_worker_has_an_older_policy(simulated):
     simulated.deploy(**TWO)
     simulated.warmed()
     worker_of(simulated).stuck = True
-    simulated.purge(tenant="acme")
-    assert simulated.ended_purge(tenant="acme")["outcome"] == "Unverified"
+    assert overdue_purge(simulated)["outcome"] == "Unverified"
 
 
 def test_the_switch_reaches_a_worker_at_once_and_names_one_that_it_does_not(simulated):
