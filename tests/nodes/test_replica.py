@@ -4,7 +4,6 @@ import asyncio
 import http.client
 import json
 import os
-import pickle
 import queue
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -22,12 +21,10 @@ from kvseal import Keyring
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.api.watch import Watch
-from kvseal.engines.launch import counters, launcher, nodes, replica
+from kvseal.engines.launch import counters, last_scrub, launcher, nodes, replica
 from kvseal.engines.launch.nodes import Nodes
-from kvseal.engines.launch.sealed_snapshot import SnapshotSealer
 from kvseal.engines.launch.verification import Verification
 from kvseal.provenance.fingerprint import fingerprint
-from kvseal.state.snapshot import PolicySnapshot
 from kvseal.state.tcp_acks import connect
 from tests.operator.space import write_model
 from tests.support.processes import eventually, free_port, listening
@@ -73,8 +70,8 @@ def pods(tmp_path, monkeypatch):
     monkeypatch.setattr(replica, "RETRY_SECONDS", 0.01)
     monkeypatch.setenv(counters.FOLDER, str(tmp_path))
     yield (pods := Pods(tmp_path))
-    if pods.worker:
-        pods.worker.leave()
+    for one in filter(None, (pods.worker, pods.leader)):
+        one.close()
 
 
 def test_a_worker_verifies_its_own_files_once_the_engine_has_loaded_them(pods):
@@ -134,6 +131,19 @@ def test_a_worker_that_stops_is_a_fault_and_confirms_no_policy(pods):
     worker.leave()
     assert "has stopped, so its replica stops" in str(pods.loss(0))
     assert leader.status()[0]["policy"] == ""
+
+
+def test_a_killed_rank_is_a_fault_though_its_engine_returns_as_if_told_to_stop(
+    pods, tmp_path, monkeypatch
+):
+    _, worker = pods.meet()
+    monkeypatch.setattr(replica.fatal, "leave_within", lambda _: None)
+    (folder := tmp_path / "ranks").mkdir()
+    monkeypatch.setenv(last_scrub.FOLDER, str(folder))
+    stopped = pytest.raises(KvsealError, match="a rank of this node has stopped")
+    with stopped, worker.running(ends_with_leader=True):
+        last_scrub.LastScrub(0)
+    assert "has stopped, so its replica stops" in str(pods.loss(0))
 
 
 def test_a_worker_that_falls_silent_is_a_fault(pods):
@@ -220,17 +230,6 @@ def test_every_node_keeps_its_adapters_where_the_leader_says_they_are(pods, tmp_
             folders.append(launcher._adapters_folder(Pod.from_env(pods.env)))
             (folders[-1] / "0").mkdir()  # what a container that crashed has left
     assert folders[0] == folders[1]
-
-
-def test_a_keyring_crosses_between_nodes_only_sealed():
-    mounted, new = Keyring.generate(), Keyring.generate()
-    snapshot = PolicySnapshot(None, new, 3)
-    assert new.identity in pickle.dumps(snapshot)
-    sealed = SnapshotSealer(mounted).seal(snapshot)
-    assert not [key for key in (new.identity, new.current.secret) if key in pickle.dumps(sealed)]
-    assert SnapshotSealer(mounted.rotated()).open(sealed) == snapshot
-    with pytest.raises(KvsealError, match="keyring was replaced"):
-        SnapshotSealer(Keyring.generate()).open(sealed)
 
 
 def test_no_engine_is_tested_or_served_until_every_worker_is_verified(pods):

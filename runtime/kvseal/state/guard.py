@@ -20,7 +20,7 @@ from kvseal.state.acks import AckSender, Count
 from kvseal.state.device import Event
 from kvseal.state.kernels.torch_checks import SOUND, unpack
 from kvseal.state.owners import Numbers, Owners
-from kvseal.state.plan import BlockChanges, Finding, Lease, StepPlan
+from kvseal.state.plan import NOBODY, BlockChanges, Finding, Lease, StepPlan
 from kvseal.state.pools import Pool, spaces_of
 from kvseal.state.scrubber import Scrubber
 
@@ -100,6 +100,11 @@ class RankGuard:
         for scrubber in self.scrubbers.values():
             scrubber.zero_all()
         self.device.synchronize()
+
+    @property
+    def owned_blocks(self) -> int:
+        """How many blocks have been given to a boundary, and not scrubbed since."""
+        return sum(int((one.by_block != NOBODY).sum()) for one in self._owners.values())
 
     # For transfers
 

@@ -178,6 +178,8 @@ class Runner:
 
 
 class Worker:
+    parallel_config = SimpleNamespace(data_parallel_index=0)
+
     def __init__(self, rank, runner, prompts):
         self.rank, self.model_runner, self.connector = rank, runner, None
         self.read, self.meddle, self._prompts = defaultdict(set), None, prompts

@@ -138,6 +138,7 @@ class Runner(model_runner.GPUModelRunner):
 class Worker(gpu_worker.Worker):
     def __init__(self, rank, runner, prompts):
         self.rank, self.model_runner, self.vllm_config = rank, runner, runner.vllm_config
+        self.parallel_config = runner.parallel_config
         self.connector, self.prompts, self.read = None, prompts, {}
 
     __getattr__ = Runner.__getattr__

@@ -27,16 +27,20 @@ class LastScrub:
             self._file.write_text(str(blocks))
 
 
-def report() -> None:
-    """Call it once the ranks have stopped. A group's ranks each have a part of the same blocks."""
-    if not (target := os.environ.get(REPORT)):
-        return
-    groups = defaultdict(list)
-    for file in Path(os.environ[FOLDER]).iterdir():
+def zeroed() -> int | None:
+    """The pod's count, or None if a rank has not zeroed. A group's ranks share their blocks."""
+    groups, folder = defaultdict(list), os.environ.get(FOLDER)
+    for file in Path(folder).iterdir() if folder else ():
         if not (count := file.read_text()):
-            return
+            return None
         groups[file.name.partition("-")[0]].append(int(count))
-    Path(target).write_text(WORDS.format(sum(map(max, groups.values()))))
+    return sum(map(max, groups.values()))
+
+
+def report() -> None:
+    """Call it once the ranks have stopped."""
+    if (target := os.environ.get(REPORT)) and (blocks := zeroed()) is not None:
+        Path(target).write_text(WORDS.format(blocks))
 
 
 def blocks_in(message: str) -> int | None:

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
-from kvseal.engines.launch import adapters, caches, compiled, draft, fatal, logs, nodes
+from kvseal.engines.launch import adapters, caches, compiled, draft, fatal, last_scrub, logs, nodes
 from kvseal.engines.launch.verification import Verification
 from kvseal.engines.settings import EngineType
 
@@ -71,13 +71,19 @@ def main(kind: EngineType, env: Mapping[str, str], serve: Callable[[Start], None
         serve(_prepare(kind, env, args))
     except KeyboardInterrupt:
         pass
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
     except Exception as error:
         if not isinstance(error, KvsealError):
             traceback.print_exc()
         fatal.record(error)
     # We are leaving already, and an interruption now could cost the last line.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return 1 if fatal.recorded() else 0
+    if fatal.recorded():
+        return 1
+    last_scrub.report()
+    return 0
 
 
 def check_settings(kind: EngineType, engine_args: Sequence[str]) -> None:
@@ -139,6 +145,7 @@ def set_env(env: Mapping[str, str]) -> None:
     os.environ.update({**ENV, **({} if nodes.from_env() else ONE_POD_ENV), **env})
     # The scheduler and the workers do the counting. This brings their counts to /metrics.
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(_scratch("metrics"))
+    os.environ[last_scrub.FOLDER] = str(_scratch("last-scrubs"))
     # Python's resource tracker outlives us, and its warning would follow our last line.
     os.environ["PYTHONWARNINGS"] = ",".join(
         filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"])

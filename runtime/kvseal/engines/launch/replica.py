@@ -10,6 +10,7 @@ The leader keeps a `TCPStore`. Each worker writes its `Report` there, and reads 
 A pod that misses another stops. Each is started again, and they meet afresh.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -27,11 +28,10 @@ from typing import Any, Literal, TypedDict
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from kvseal.core.encoding import keyed_hash
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.contract import FileAcks, RankAcks, TcpAcks
-from kvseal.engines.launch import adapters, counters, draft, fatal, nodes
+from kvseal.engines.launch import adapters, counters, draft, fatal, keyrings, last_scrub, nodes
 from kvseal.engines.launch.launcher import Start
 from kvseal.engines.launch.nodes import Nodes
 from kvseal.engines.launch.verification import FILES_SECONDS, Verification
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS = 0.2
 COUNTERS_BEATS = 5
 RETRY_SECONDS = 1
+CLOSE_SECONDS = 5
 SILENCE_SECONDS = 30
 # For the last scrub. A rank that waits for a lost one may never hear that it should stop.
 STOP_SECONDS = 45
@@ -93,7 +94,7 @@ def facts_of(pod: Pod, engine_args: Sequence[str]) -> dict[str, Any]:
         "adapters": adapters.stamped(),
         "draft": draft.stamped(),
         "store": [bool(pod.store_url), pod.store_prefix],
-        "keyring": keyed_hash(pod.ring().identity_key("replica-check"), b"").hex(),
+        "keyring": keyrings.name_of(pod.ring()),
         "engine arguments": _digest(json.dumps(list(engine_args)).encode()),
         "number of nodes": os.environ.get(nodes.COUNT),
     }
@@ -127,7 +128,8 @@ class Leader:
         self.reports = self._meet(facts)
         self._runs = [report["run"] for report in self.reports]
         self.announce("loading")
-        threading.Thread(target=self._watch, name="kvseal-replica", daemon=True).start()
+        self._stopped = threading.Event()
+        self.close = _keep_running(self._watch, self._stopped)
 
     def announce(self, stage: Stage) -> None:
         self._store.set(STAGE, json.dumps([stage, self._runs]))
@@ -165,8 +167,7 @@ class Leader:
     def _watch(self) -> None:
         heard, copied = [self._clock()] * len(self._keys), [""] * len(self._keys)
         try:
-            while True:
-                time.sleep(BEAT_SECONDS)
+            while not self._stopped.wait(BEAT_SECONDS):
                 now, reports = self._clock(), self._read()
                 for at, (before, report) in enumerate(zip(self.reports, reports, strict=True)):
                     heard[at] = now if report["beat"] != before["beat"] else heard[at]
@@ -201,17 +202,18 @@ class Worker:
         log.info("waiting for the replica's leader, %s, and its other nodes", given.leader)
         while not self._meet(given, facts):
             time.sleep(RETRY_SECONDS)
-        threading.Thread(target=self._keep_reporting, name="kvseal-replica", daemon=True).start()
+        self.close = _keep_running(self._keep_reporting, self._stopped)
 
     @contextlib.contextmanager
     def running(self, *, ends_with_leader: bool = False) -> Iterator[None]:
         """Run the engine in this. The leader hears at once of its end.
 
-        `ends_with_leader` is for an engine that returns when its leader has told it to stop.
+        `ends_with_leader` is for an engine that returns when its leader has told it to stop. It
+        also returns when a rank is killed, but that rank has not zeroed its pool.
         """
         try:
             yield
-            if not ends_with_leader:
+            if not ends_with_leader or last_scrub.zeroed() is None:
                 raise KvsealError("a rank of this node has stopped; see above")
             self._stopped.set()  # the leader is on its way out, and would take news for a fault
         except SystemExit as leaving:
@@ -317,6 +319,20 @@ class Note:
         if found := json.loads(text):
             self._store.compare_set("note", text, "[]")
         return list(found)
+
+
+def _keep_running(loop: Callable[[], None], stopped: threading.Event) -> Callable[[], None]:
+    """Start a thread, and return what ends it. One that is inside torch would abort the exit."""
+    thread = threading.Thread(target=loop, name="kvseal-replica", daemon=True)
+
+    def close() -> None:
+        atexit.unregister(close)
+        stopped.set()
+        thread.join(CLOSE_SECONDS)
+
+    thread.start()
+    atexit.register(close)
+    return close
 
 
 def _key(rank: int) -> str:

@@ -10,7 +10,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput, SetInternalStateReq
 from kvseal.core.pod import Pod
 from kvseal.engines.contract import Call, Failed, PolicySnapshot
 from kvseal.engines.launch import nodes
-from kvseal.engines.launch.sealed_snapshot import SnapshotSealer
+from kvseal.engines.launch.keyrings import LeaderKeyrings
 from kvseal.engines.sglang.patches import API_SERVER
 
 # The first comes from the prompt's own step. The second takes a step of decoding.
@@ -30,7 +30,8 @@ class Control:
     def __init__(self, manager: Any, pod: Pod) -> None:
         self._manager, self._pod = manager, pod
         self._sent: PolicySnapshot | None = None
-        self._sealer = SnapshotSealer(pod.ring()) if nodes.from_env() else None
+        self._keyrings = LeaderKeyrings(several) if (several := nodes.from_env()) else None
+        self._awaited = False
         self._dispatch = API_SERVER.wrap(manager, "_dispatch_to_scheduler", self._after_policy)
 
     @property
@@ -72,7 +73,10 @@ class Control:
 
     def _send_policy(self) -> None:
         snapshot = PolicySnapshot.read(self._pod, time.time())
-        if not (self._sent and snapshot.same_as(self._sent)):
-            self._sent = snapshot
-            sent = self._sealer.seal(snapshot) if self._sealer else snapshot
-            self._dispatch(SetInternalStateReq(server_args=sent))
+        is_sent = self._sent and snapshot.same_as(self._sent)
+        if is_sent and not self._awaited:
+            return
+        named = self._keyrings.name(snapshot) if self._keyrings else None
+        self._sent, self._awaited = snapshot, bool(named and named.awaited)
+        if not (is_sent and self._awaited):
+            self._dispatch(SetInternalStateReq(server_args=named or snapshot))

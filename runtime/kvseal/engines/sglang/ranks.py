@@ -50,6 +50,10 @@ class Ranks:
             made.joined()
         return acks
 
+    def total(self, own: int) -> int:
+        """The sum over this stage's ranks, which all call it at the same point of their work."""
+        return sum(self._stage.all_gather_object(own)) if self._stage.world_size > 1 else own
+
     def agree(self, find: Callable[[], list[str]], carried: list[str]) -> list[str]:
         """What one rank finds, for all of them at the same point of their work.
 

@@ -14,12 +14,14 @@ from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.managers.scheduler import NextBatchPlan, PrefillDelayerSinglePassExecutor, Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 
+from kvseal.core.errors import KvsealError
 from kvseal.core.pod import Pod
 from kvseal.engines.api.admission import BAD_SALT
 from kvseal.engines.contract import PolicySnapshot, SlotGuard
 from kvseal.engines.grammars.pace import TOO_SLOW
 from kvseal.engines.launch import fatal, nodes
-from kvseal.engines.launch.sealed_snapshot import SealedSnapshot, SnapshotSealer
+from kvseal.engines.launch.keyrings import NamedSnapshot, RankKeyrings
+from kvseal.engines.launch.last_scrub import LastScrub
 from kvseal.engines.sglang import data_parallel, grammars, pool, redaction, requests, resolved
 from kvseal.engines.sglang.batching import Batching
 from kvseal.engines.sglang.control import TimedCall
@@ -50,8 +52,9 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _attach(self) -> None:
         self._now, self._iteration, self._arrivals = 0.0, 0, itertools.count()
-        self._ranks, revision = Ranks(self), Pod.from_env().provenance.revision
-        self._sealer = SnapshotSealer(Pod.from_env().ring()) if nodes.from_env() else None
+        self._ranks, pod, several = Ranks(self), Pod.from_env(), nodes.from_env()
+        self._keyrings = RankKeyrings(several, pod) if several else None
+        self._last_scrub, revision = LastScrub(self._ranks.group), pod.provenance.revision
         pools = pool.find(self.tp_worker.model_runner, self.draft_worker)
         # In each pool, a request has one finding for what it reads and one for what it writes.
         acks = self._ranks.acks(findings=2 * len(pools) * self.req_to_token_pool.size)
@@ -77,11 +80,16 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
     def run_event_loop(self) -> None:
         try:
             super().run_event_loop()
+        except Exception as error:
+            # As a pod's first process, SGLang would end with status 0. The words may hold a prompt.
+            fatal.record(KvsealError(f"a scheduler stopped with {type(error).__name__}; see above"))
+            raise
         finally:
             # The pool first, in case a later part fails.
             for part in (self._steps.guard, self._storage, self._embeddings, self._relay):
                 if part is not None:
                     part.zero_all()
+            self._last_scrub.done(self._steps.guard.owned_blocks)
             log.info("zeroed the KV pool")
 
     def set_internal_state(self, message: Any) -> Any:
@@ -91,17 +99,28 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         match message.server_args:
             case PolicySnapshot() as snapshot:
                 self._follow(snapshot)
-            case SealedSnapshot() as sealed if self._sealer:
-                with fatal.recording():
-                    self._follow(self._sealer.open(sealed))
+            case NamedSnapshot() as named if self._keyrings:
+                self._follow(self._keyrings.take(named))
             case TimedCall(call, now, slow):
                 self._now = now
-                if call == "tick":
-                    self._end_slow_grammars(slow)
-                answer = self._ranks.group, self.supervisor.answer(call)
-                reply = SetInternalStateReqOutput(updated=answer)
+                answer = self._tick(slow) if call == "tick" else self.supervisor.answer(call)
+                reply = SetInternalStateReqOutput(updated=(self._ranks.group, answer))
         self._tracker.settle()
         return reply
+
+    def _tick(self, slow: list[str]) -> Any:
+        """The status, on the rank that reports. Each rank has staging of its own to wait for."""
+        self._end_slow_grammars(slow)
+        if self._keyrings:
+            self._keyrings.look()
+        status = self.supervisor.answer("tick")
+        # A pipeline uses no store, so one stage has all the ranks.
+        if self._storage:
+            own = self.supervisor.staged()
+            elsewhere = self._ranks.total(own) - own
+            if status:
+                status["staleHeld"] += elsewhere
+        return status
 
     def _follow(self, snapshot: PolicySnapshot) -> None:
         self.supervisor.follow(snapshot)
@@ -115,7 +134,10 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
 
     def _create_generation_req(self, *args: Any, **kwargs: Any) -> Any:
         request = super()._create_generation_req(*args, **kwargs)
-        if holder := self.supervisor.verify(request.cache_salt):
+        holder = self.supervisor.verify(request.cache_salt)
+        if not holder and self._keyrings:
+            holder = self._keyrings.while_awaited(request.cache_salt)
+        if holder:
             request.kvseal = requests.Admitted(holder, holder.tenant, next(self._arrivals))
             self._set_apart_if_barred(request)
             if self._storage:

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from kvseal.core.errors import ConfigError, KvsealError
 from kvseal.engines.contract import Pool, PoolSpec, RankAcks, Table, TableGuard, account_for
 from kvseal.engines.launch import fatal, logs
+from kvseal.engines.launch.last_scrub import LastScrub
 from kvseal.engines.vllm import recurrent
 from kvseal.engines.vllm.patches import RUNNER_V1, RUNNER_V2, WORKER
 from kvseal.engines.vllm.reviewed import REVIEWED
@@ -43,6 +44,7 @@ class Hooks:
         _require_scrubbed(runner, guard)
         self._workspaces = Workspaces(runner)
         guard.zero_all()
+        self._last_scrub = LastScrub(worker.parallel_config.data_parallel_index)
         if has_kv_transfer_group():
             get_kv_transfer_group().bind_guard(guard)
         if patches is RUNNER_V1:
@@ -73,6 +75,7 @@ class Hooks:
         try:
             self._workspaces.zero()
             self.guard.zero_all()
+            self._last_scrub.done(self.guard.owned_blocks)
             self.guard.scrubbers.clear()  # vLLM now frees that memory, and may come here again
             log.info("zeroed the KV pool")
         finally:
