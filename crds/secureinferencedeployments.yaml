@@ -2486,6 +2486,23 @@ spec:
                   - id
                   type: object
                 type: array
+              stoppedPods:
+                description: Pods that zeroed their blocks as they stopped, until a purge has counted
+                  them.
+                items:
+                  properties:
+                    name:
+                      type: string
+                    revision:
+                      type: string
+                    blocksZeroed:
+                      type: integer
+                  required:
+                  - name
+                  - revision
+                  - blocksZeroed
+                  type: object
+                type: array
               outdatedPods:
                 description: Pods whose runtime is not the operator's. `kubectl kvseal restart` replaces
                   them.

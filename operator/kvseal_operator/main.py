@@ -15,6 +15,7 @@ from aiohttp import web
 from kvseal.core.errors import KvsealError
 from kvseal_operator.cluster.api import Api, ApiError
 from kvseal_operator.cluster.election import Election
+from kvseal_operator.cluster.rights import require_rights
 from kvseal_operator.cluster.watch import watch
 from kvseal_operator.manifests import admin_token
 from kvseal_operator.manifests.common import Installation
@@ -108,7 +109,8 @@ async def _operate(api: Api, installation: Installation, args: argparse.Namespac
     metrics.LEADER.set(1)
     log.info("acting on %s", ", ".join(args.namespace) or "every namespace")
     try:
-        await watch(api, args.namespace, Queue(Reconciler(api, installation)).add)
+        reconciler = Reconciler(api, installation)
+        await watch(api, args.namespace, Queue(reconciler).add, reconciler.saw_pod)
     finally:
         if election:
             election.resign()
@@ -127,6 +129,7 @@ def main() -> int:
             raise KvsealError("--lease must be NAMESPACE/NAME")
         api = Api.connect(args.kubeconfig, args.context)
         _require_crds(api, args.namespace)
+        require_rights(api, next(iter(args.namespace), None))
         asyncio.run(_operate(api, _installation(args, api), args))
     except (KvsealError, OSError) as error:
         print(f"kvseal-operator: {error}", file=sys.stderr)

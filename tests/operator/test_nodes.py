@@ -1,19 +1,23 @@
 """`engine.nodes`: replicas of several pods."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
+from kvseal.engines.launch import last_scrub
 from kvseal_operator.api import names, review
 from kvseal_operator.api.status import CacheStatus
 from kvseal_operator.cluster.switch import still_caching
 from kvseal_operator.manifests import replica
 from kvseal_operator.manifests.common import Installation
-from kvseal_operator.plan.observed import is_ready, label, name_of, orphans
+from kvseal_operator.plan.observed import is_leaving, is_ready, label, name_of, orphans
 from kvseal_operator.plan.preview import children, effect
+from kvseal_operator.plan.stopped import as_stopped
 from tests.operator.space import SID, merged
 from tests.operator.test_gate_fields import resource
+from tests.operator.test_report import gaps, report
 
 TWO = {"engine": {"nodes": 2, "args": ["--tensor-parallel-size=2"]}}
 
@@ -30,13 +34,18 @@ def is_a_leaders(child):
     return any(owner["kind"] == "Pod" for owner in child["metadata"].get("ownerReferences", ()))
 
 
+def policies(space):
+    return sorted(name_of(one) for one in space.list("NetworkPolicy") if label(one, names.REPLICA))
+
+
 def whole(space, count):
     """Wait until there are just so many replicas, each complete, and nothing of any other."""
 
     def check():
         leaders = sorted(map(name_of, space.pods()))
         assert sorted(map(name_of, workers(space))) == [f"{name}-1" for name in leaders]
-        for kind in replica.KINDS:
+        assert policies(space) == leaders
+        for kind in replica.OWNED_KINDS:
             owned = filter(is_a_leaders, space.list(kind))
             assert sorted(map(name_of, owned)) == leaders
         return len(leaders) == count and all(map(is_ready, space.pods())) and leaders
@@ -105,6 +114,34 @@ def test_the_ranks_ports_are_open_to_the_replicas_own_pods_alone(simulated):
     assert gates not in simulated.get("NetworkPolicy", name)["spec"]["ingress"]
 
 
+def test_a_replicas_network_policy_outlasts_a_leader_that_is_deleted_by_force(simulated):
+    simulated.deploy(**TWO)
+    (leader,), worker = simulated.pods(), worker_of(simulated)
+    worker.in_flight.append(worker.entry("acme", "a rank that still runs"))
+    name = name_of(leader)
+    uid = simulated.get("NetworkPolicy", name)["metadata"]["uid"]
+    simulated.server.delete(leader)
+    simulated.run(5)
+    assert simulated.get("NetworkPolicy", name)["metadata"]["uid"] == uid
+    simulated.delete("NetworkPolicy", name)
+    simulated.run(2)
+    assert name in policies(simulated)
+    worker.in_flight.clear()
+    assert name not in whole(simulated, 1)
+
+
+def test_it_outlasts_a_resource_that_goes_before_its_pods_and_then_goes_too(simulated):
+    simulated.deploy(**TWO)
+    (worker := worker_of(simulated)).in_flight.append(worker.entry("acme", "it still runs"))
+    (name,) = policies(simulated)
+    simulated.delete(SID)
+    simulated.patch(SID, "chat", {"metadata": {"finalizers": []}})
+    simulated.run(10)
+    assert (simulated.get(SID), simulated.pods(), policies(simulated)) == (None, [], [name])
+    worker.in_flight.clear()
+    simulated.until(lambda: not policies(simulated))
+
+
 def test_scaling_counts_whole_replicas(simulated):
     simulated.deploy(**on_two(replicas=3))
     whole(simulated, 3)
@@ -161,6 +198,57 @@ def test_a_swaps_purge_waits_for_a_worker_that_outlives_its_leader(simulated):
     assert not [one for one in simulated.list("CachePurge") if "outcome" in one["status"]]
     lingering.in_flight.clear()
     assert simulated.ended_purge(revision=old)["outcome"] == "Verified"
+
+
+@pytest.mark.parametrize(("worker_zeroes", "counts"), [(True, (2, 4)), (False, (1, 2))])
+def test_a_swaps_purge_counts_what_each_pod_zeroed_as_it_stopped(simulated, worker_zeroes, counts):
+    old = simulated.deploy(**TWO)["revision"]["id"]
+    simulated.warmed(), simulated.warmed("zephyr")
+    worker_of(simulated).scrubbing = worker_zeroes
+    simulated.edit(model={"uri": "pvc://models/green"})
+    simulated.until(lambda: simulated.status["stoppedPods"])
+    simulated.start_operator(simulated.installation)
+    done = simulated.ended_purge(revision=old)
+    assert (done["outcome"], done["podsConfirmed"], done["blocksZeroed"]) == ("Verified", *counts)
+    simulated.until(lambda: not simulated.status["stoppedPods"])
+
+
+def ended(blocks):
+    words = "killed" if blocks is None else last_scrub.WORDS.format(blocks)
+    return {"terminated": {"message": words}}
+
+
+@pytest.mark.parametrize(
+    ("state", "before", "blocks"),
+    [
+        (ended(0), ended(3), 3),
+        ({"waiting": {}}, ended(3), 3),
+        (ended(3), ended(None), 3),
+        (ended(None), ended(3), None),
+        ({"running": {}}, ended(3), None),
+        ({"waiting": {}}, {}, None),
+    ],
+)
+def test_a_pod_confirms_only_if_its_last_run_zeroed_and_no_other_can_follow(state, before, blocks):
+    meta = {"name": "pod", "labels": {names.REVISION: "old"}}
+    status = {"containerStatuses": [{"name": "engine", "state": state, "lastState": before}]}
+    assert not as_stopped({"metadata": meta, "status": status})
+    found = as_stopped({"metadata": meta | {"deletionTimestamp": ""}, "status": status})
+    assert (found and found.blocks_zeroed) == blocks
+
+
+def test_the_report_lists_each_worker_and_says_which_nobody_answers_for(simulated):
+    key = simulated.deploy(**TWO)["keyId"]
+    (name,), worker = whole(simulated, 1), worker_of(simulated)
+    listed = report(simulated, "--no-scan")["pods"]
+    seen = [
+        (pod["name"], pod.get("workerOf"), pod["keyId"], pod["followsPolicy"]) for pod in listed
+    ]
+    assert seen == [(name, None, key, True), (worker.name, name, key, True)]
+    own = report(simulated, "--no-scan", "--tenant=acme")["pods"]
+    assert [(pod["name"], pod.get("workerOf")) for pod in own] == [("1", None), ("2", "1")]
+    simulated.server.delete(simulated.get("Pod", name))
+    assert worker.name in gaps(report(simulated, "--no-scan"))["pods"]
 
 
 def test_a_worker_that_is_lost_with_its_node_holds_up_a_purge_and_the_switch(simulated):
@@ -251,11 +339,14 @@ def test_status_names_a_worker_whose_files_have_changed(simulated):
     assert f"under pod {worker.name};" in simulated.reaches("Stalled", "FilesChanged")
 
 
-def test_deleting_the_resource_leaves_no_worker(simulated):
+def test_deleting_the_resource_counts_both_pods_blocks_and_leaves_nothing(simulated):
     simulated.deploy(**TWO)
+    simulated.warmed()
     simulated.delete(SID)
     simulated.until(lambda: not simulated.get(SID))
-    assert not workers(simulated)
+    assert (workers(simulated), policies(simulated)) == ([], [])
+    done = simulated.ended_purge(all=True)
+    assert (done["podsConfirmed"], done["blocksZeroed"]) == (2, 2)
 
 
 def test_gang_schedulers_get_the_replicas_name_and_workers_follow_their_leader(simulated):
@@ -288,6 +379,28 @@ def test_the_budget_takes_each_evicted_pod_for_a_lost_replica(budget, pods_that_
     (spec,) = (one["spec"] for one in made if one["kind"] == "PodDisruptionBudget")
     assert (spec["minAvailable"], "maxUnavailable" in spec) == (pods_that_stay, False)
     assert names.NAME not in spec["selector"]["matchLabels"]
+
+
+@pytest.mark.parametrize(("nodes", "canary", "at_last"), [(2, False, 1), (1, True, 2)])
+def test_at_no_moment_of_a_rollout_could_evictions_take_too_many_replicas(
+    simulated, nodes, canary, at_last
+):
+    def evictions():
+        """How many pods the budget lets go. Each may take a replica, and one must stay."""
+        pods = [pod for pod in simulated.list("Pod") if is_ready(pod) and not is_leaving(pod)]
+        allowed = len(pods) - simulated.get("PodDisruptionBudget")["spec"]["minAvailable"]
+        assert allowed < sum(bool(label(pod, names.NAME)) for pod in pods)
+        return allowed
+
+    spec = on_two(replicas=2, disruptionBudget={"minAvailable": 1}, rollout={"canary": canary})
+    simulated.deploy(**merged(simulated.pins(), spec))
+    assert evictions() == 1
+    simulated.edit(engine={"nodes": nodes, "args": ["-tp=4"]})
+    for _ in range(7):
+        simulated.step()
+        evictions()
+    assert len({label(pod, names.REVISION) for pod in simulated.pods()}) == 2
+    simulated.until(lambda: evictions() == at_last)
 
 
 def test_the_number_of_nodes_is_part_of_a_revision_and_one_changes_nothing():
@@ -329,3 +442,19 @@ def test_on_a_real_api_server_a_killed_workers_replica_comes_back_whole(space, c
         space.until(lambda: not space.get("Pod", struck))
         assert set(spared) < set(whole(space, count))
     assert space.until(lambda: space.ask()["model"]) == "red"
+
+
+@pytest.mark.wide
+def test_on_a_real_api_server_a_foreground_deletion_spares_the_network_policy(space):
+    space.deploy(**merged(space.pins(), TWO))
+    (name,) = whole(space, 1)
+    uid = space.get("NetworkPolicy", name)["metadata"]["uid"]
+    with ThreadPoolExecutor() as beside:
+        held = beside.submit(space.ask, prompt="!hold")
+        space.until(lambda: space.ask()["holding"])
+        space.cluster.kubectl("delete", "sid/chat", "--cascade=foreground", "--wait=false")
+        space.until(lambda: is_leaving(space.get("Pod", f"{name}-1")))
+        assert space.get("NetworkPolicy", name)["metadata"]["uid"] == uid
+        space.cluster.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
+        held.exception()
+    space.until(lambda: not (space.get(SID) or policies(space) or workers(space)))

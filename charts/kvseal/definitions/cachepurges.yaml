@@ -168,7 +168,8 @@ spec:
                 type: integer
               blocksZeroed:
                 default: 0
-                description: In the memory of running engines.
+                description: In the memory of engines, as they ran or as they stopped. Each pod's part
+                  counts as one.
                 type: integer
               podsConfirmed:
                 default: 0

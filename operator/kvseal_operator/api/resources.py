@@ -94,7 +94,7 @@ class PurgeStatus(Report):
     entries_deleted: int = 0
     """From the store."""
     blocks_zeroed: int = 0
-    """In the memory of running engines."""
+    """In the memory of engines, as they ran or as they stopped. Each pod's part counts as one."""
     pods_confirmed: int = 0
     """How many pods confirmed that they hold nothing older."""
     completed_at: AwareDatetime | None = None

@@ -131,6 +131,12 @@ class Retired(Report):
     store: StoreRef | None = None
 
 
+class StoppedPod(Report):
+    name: str
+    revision: str
+    blocks_zeroed: int
+
+
 class Owed(Report):
     name: str
     reason: str
@@ -194,6 +200,8 @@ class Status(Report):
     """What the pods that a rollout has yet to replace run. Reverting to it keeps them."""
     retired: list[Retired] = Field(default_factory=list)
     """Earlier revisions whose purge has not ended."""
+    stopped_pods: list[StoppedPod] = Field(default_factory=list)
+    """Pods that zeroed their blocks as they stopped, until a purge has counted them."""
     outdated_pods: list[str] = Field(default_factory=list)
     """Pods whose runtime is not the operator's. `kubectl kvseal restart` replaces them."""
     key_id: str | None = None

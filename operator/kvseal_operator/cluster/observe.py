@@ -36,6 +36,10 @@ def running_pods_of(api: Api, namespace: str, name: str) -> list[Object]:
     return list(filter(is_running, found))
 
 
+def parts_of(api: Api, namespace: str, name: str, kind: str) -> list[Object]:
+    return api.list(kind, namespace, labelSelector=f"{names.PART_OF}={name}")
+
+
 def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
     namespace, status = sid.metadata.namespace, sid.status
     wanted = [*child_names(sid), *((found.kind, found.name) for found in references(sid.spec))]
@@ -44,10 +48,11 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
     wanted += [("Secret", store.secret_name) for store in stores if store and store.secret_name]
 
     def labelled(kind: str) -> list[Object]:
-        return api.list(kind, namespace, labelSelector=f"{names.PART_OF}={sid.metadata.name}")
+        return parts_of(api, namespace, sid.metadata.name, kind)
 
     # Owners before what they make, so that a pod is never missed between the two.
-    named = {("ConfigMap", name_of(found)): found for found in labelled("ConfigMap")}
+    listed = [*labelled("ConfigMap"), *labelled("NetworkPolicy")]
+    named = {(found["kind"], name_of(found)): found for found in listed}
     named |= _existing(api, namespace, [key for key in wanted if key not in named])
     # A copy's name is known only now, and something else may have it.
     copied = [("ConfigMap", copy.name) for copy in copies(sid, named)]
@@ -59,7 +64,7 @@ def observe(api: Api, sid: SecureInferenceDeployment) -> Observed:
     replica_sets = labelled("ReplicaSet") if leaving else None
     jobs = [job for job in labelled("Job") if sid.metadata.uid in owners(job)]
     pods = labelled("Pod")
-    for kind in replica.KINDS if any(map(is_leader, pods)) else ():
+    for kind in replica.OWNED_KINDS if any(map(is_leader, pods)) else ():
         named |= {(kind, name_of(found)): found for found in labelled(kind)}
     return Observed(
         sid=sid,

@@ -6,6 +6,7 @@ from typing import Any
 import kopf
 
 from kvseal_operator.api import names
+from kvseal_operator.api.names import Object
 from kvseal_operator.cluster.api import GROUPS, Api, plural
 
 Key = tuple[str, str]  # namespace, name
@@ -21,8 +22,13 @@ def _resource(kind: str) -> tuple[str, str, str]:
     return group, version, plural(kind)
 
 
-async def watch(api: Api, namespaces: Sequence[str], changed: Callable[[Key], None]) -> None:
-    """Until the process is told to stop."""
+async def watch(
+    api: Api,
+    namespaces: Sequence[str],
+    changed: Callable[[Key], None],
+    saw_pod: Callable[[Key, Object], None] = lambda *_: None,
+) -> None:
+    """Until the process is told to stop. `saw_pod` is given each state of a pod, even its last."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -35,6 +41,8 @@ async def watch(api: Api, namespaces: Sequence[str], changed: Callable[[Key], No
     def follow(kind: str, name_in: Callable[[kopf.Body], str | None]) -> None:
         async def enqueue(body: kopf.Body, namespace: str | None, **_: Any) -> None:
             if namespace and (name := name_in(body)):
+                if kind == "Pod":
+                    saw_pod((namespace, name), dict(body))
                 changed((namespace, name))
 
         kopf.on.event(*_resource(kind), id=kind, registry=registry)(enqueue)

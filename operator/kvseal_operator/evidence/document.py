@@ -81,6 +81,8 @@ class Pod(Report):
     key_id: str | None = None
     follows_policy: bool | None = None
     fault: str | None = None
+    worker_of: str | None = None
+    """For a further pod of a replica, its leader, which answers and counts for it."""
 
 
 class Counts(Report):

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from kvseal.probe import svg
 from kvseal.probe.summary import REASONS, sensitivity
 from kvseal_operator.api.status import Revision
-from kvseal_operator.evidence.document import Event, Evidence, Section
+from kvseal_operator.evidence.document import Event, Evidence, Pod, Section
 
 NOTHING_FROM_OUTSIDE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 Draw = Callable[[Element, Evidence], None]
@@ -114,10 +114,14 @@ def _lifetimes(section: Element, evidence: Evidence) -> None:
         _facts(section, facts)
 
 
+def _pod_name(pod: Pod) -> str:
+    return f"{pod.name} (worker of {pod.worker_of})" if pod.worker_of else pod.name
+
+
 def _pods(section: Element, evidence: Evidence) -> None:
     if evidence.pods is not None:
         rows = [
-            (p.name, p.started_at, p.revision, p.runtime, p.key_id, p.follows_policy)
+            (_pod_name(p), p.started_at, p.revision, p.runtime, p.key_id, p.follows_policy)
             for p in evidence.pods
         ]
         _table(section, ("Pod", "Made", "Revision", "Runtime", "Key id", "Follows policy"), rows)

@@ -6,35 +6,65 @@ from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.cluster.api import Api, ApiError
 from kvseal_operator.cluster.gates import ask_gates, by_proxy
-from kvseal_operator.cluster.observe import running_pods_of
+from kvseal_operator.cluster.observe import parts_of
 from kvseal_operator.evidence.document import Counts, Evidence, Pod
+from kvseal_operator.manifests.replica import name_for
 from kvseal_operator.plan.confirmation import has_policy
-from kvseal_operator.plan.observed import created, label, name_of
+from kvseal_operator.plan.observed import (
+    PodReport,
+    created,
+    has_ended,
+    is_running,
+    label,
+    name_of,
+)
 
 CAUSES = ("region", "modelhash", "mismatch", "expired")
 
 
 def add_pods(evidence: Evidence, api: Api) -> None:
-    pods = running_pods_of(api, evidence.namespace, evidence.name)
+    every = parts_of(api, evidence.namespace, evidence.name, "Pod")
+    pods = list(filter(is_running, every))
     reports, policy = ask_gates(api, pods), evidence.lifetimes and evidence.lifetimes.policy
     evidence.pods = []
     for pod in pods:
-        seen = Pod(
-            name=name_of(pod),
-            revision=label(pod, names.REVISION),
-            runtime=pod["metadata"].get("annotations", {}).get(names.RUNTIME),
-            started_at=created(pod),
-        )
+        seen = _described(pod)
         if report := reports.get(seen.name):
             follows = has_policy(pod, report, policy) if policy else None
             seen = seen.but(key_id=report.current_key, follows_policy=follows, fault=report.fault)
         else:
             evidence.lacks("pods", f"pod {seen.name} did not answer, or may not be asked")
         evidence.pods.append(seen)
+    leaders = {name_for(seen.name): seen for seen in evidence.pods}
+    for pod in every:
+        if (replica := label(pod, names.WORKER_OF)) and not has_ended(pod):
+            evidence.pods.append(_worker(evidence, pod, leaders.get(replica), reports))
 
     evidence.rejects = list(filter(None, (_counts(evidence, api, pod) for pod in pods))) or None
     if not pods:
         evidence.lacks("rejects", "no pod is running")
+
+
+def _described(pod: Object) -> Pod:
+    return Pod(
+        name=name_of(pod),
+        revision=label(pod, names.REVISION),
+        runtime=pod["metadata"].get("annotations", {}).get(names.RUNTIME),
+        started_at=created(pod),
+    )
+
+
+def _worker(
+    evidence: Evidence, pod: Object, leader: Pod | None, reports: dict[str, PodReport]
+) -> Pod:
+    """Its ranks follow the policy that its leader's engine does, so the two confirm together."""
+    seen = _described(pod).but(worker_of=leader and leader.name)
+    if leader and (report := reports.get(leader.name)):
+        for own in report.workers:
+            if own.name == seen.name:
+                return seen.but(key_id=own.current_key, follows_policy=leader.follows_policy)
+    evidence.lacks("pods", f"no leader answered for pod {seen.name}")
+    return seen
 
 
 def _counts(evidence: Evidence, api: Api, pod: Object) -> Counts | None:

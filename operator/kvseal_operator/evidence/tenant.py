@@ -137,6 +137,7 @@ def _pod(pod: Pod, numbers: Mapping[str, str]) -> Pod:
         key_id=pod.key_id,
         follows_policy=pod.follows_policy,
         fault=pod.fault and "it failed a check of isolation",
+        worker_of=numbers.get(pod.worker_of or ""),
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from kvseal.engines.launch import last_scrub
 from kvseal_operator.api import names
 from kvseal_operator.api.engine import Env
 from kvseal_operator.api.names import Object
@@ -11,6 +12,7 @@ from kvseal_operator.api.status import Revision
 from kvseal_operator.manifests import admin_token, common, containers, models, mounted, placement
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.manifests.containers import POLICY, container, env, mount, volume
+from kvseal_operator.manifests.jobs import REPORT
 
 HTTP_PORT = 8000
 ADMIN_PORT = 8001
@@ -166,6 +168,7 @@ def _engine(
             *chosen.values(),
             *_stamps(sid, revision),
             *containers.store_env(revision.store),
+            *env({last_scrub.REPORT: REPORT}),
         ],
         **({"resources": engine.resources.dump()} if engine.resources else {}),
         securityContext=containers.confinement(engine.capabilities),

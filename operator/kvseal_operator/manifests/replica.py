@@ -1,7 +1,7 @@
 """A replica of several pods: a Deployment's pod leads, and owns the rest, as in LeaderWorkerSet.
 
-Each leader owns a StatefulSet of workers, a Service by which they find it, and a NetworkPolicy. It
-is not scheduled until all three exist, so its ranks' ports are never open to all.
+Each leader owns a StatefulSet of workers, and a Service by which they find it. It is not scheduled
+until those and the replica's NetworkPolicy exist, so its ranks' ports are never open to all.
 """
 
 import copy
@@ -18,7 +18,7 @@ from kvseal_operator.manifests.containers import env
 from kvseal_operator.manifests.placement import PREFERRED, REQUIRED
 from kvseal_operator.manifests.pod import ADMIN_PORT, HTTP_PORT, REPLICA_PORT
 
-KINDS = ("NetworkPolicy", "Service", "StatefulSet")
+OWNED_KINDS = ("Service", "StatefulSet")
 # A user's label or annotation with this value is given the replica's name in its place.
 PLACEHOLDER = "kvseal-replica"
 GATE = {"name": names.REPLICA}
@@ -74,9 +74,13 @@ def release(leader: Object) -> Object:
     return {"metadata": own | tags, "spec": {"schedulingGates": others or None}}
 
 
-def network_policy(sid: SecureInferenceDeployment, leader: Object) -> Object:
-    """The ranks choose their ports as they start, so every port is closed but the gate's."""
-    own = {"matchLabels": {names.REPLICA: name_for(leader["metadata"]["name"])}}
+def network_policy(sid: SecureInferenceDeployment, name: str) -> Object:
+    """The ranks choose their ports as they start, so every port is closed but the gate's.
+
+    It has no owner, since Kubernetes may delete what a pod or a resource owns while ranks still
+    run. The operator deletes it after the replica's last pod.
+    """
+    own = {"matchLabels": {names.REPLICA: name}}
     ingress: list[Object] = [{"from": [{"podSelector": own}]}]
     # Policies add up, so this would undo the resource's own.
     if not sid.spec.network_policy:
@@ -84,7 +88,10 @@ def network_policy(sid: SecureInferenceDeployment, leader: Object) -> Object:
             {"ports": [{"port": port} for port in (HTTP_PORT, ADMIN_PORT, REPLICA_PORT)]}
         )
     spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
-    return _owned(sid, leader, "networking.k8s.io/v1", "NetworkPolicy", spec)
+    policy = common.child(sid, "networking.k8s.io/v1", "NetworkPolicy", name)
+    policy["metadata"]["labels"][names.REPLICA] = name
+    del policy["metadata"]["ownerReferences"]
+    return policy | {"spec": spec}
 
 
 def service(sid: SecureInferenceDeployment, leader: Object) -> Object:
@@ -114,9 +121,13 @@ def workers(sid: SecureInferenceDeployment, leader: Object, template: Object) ->
 
 
 def disruption_budget(
-    sid: SecureInferenceDeployment, budget: DisruptionBudget, count: int
+    sid: SecureInferenceDeployment, budget: DisruptionBudget, workers: int
 ) -> Object:
-    """Its spec, for all the pods: any one that goes takes a whole replica with it."""
+    """Its spec, for all the pods: any one that goes takes a whole replica with it.
+
+    A replica that is not whole has no more ready pods than it has workers. So with `workers` for
+    all that exist, even in a surge, each ready pod beyond that number means a whole replica.
+    """
     replicas = sid.spec.replicas
     if budget.max_unavailable is not None:
         spare = _of(budget.max_unavailable, replicas)
@@ -128,7 +139,7 @@ def disruption_budget(
     }
     return {
         "selector": selector,
-        "minAvailable": 0 if spare >= replicas else replicas * count - spare,
+        "minAvailable": 0 if spare >= replicas else replicas - spare + workers,
     }
 
 

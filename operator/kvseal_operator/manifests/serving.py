@@ -49,7 +49,7 @@ def endpoint(sid: SecureInferenceDeployment) -> str:
 
 
 def optional_children(
-    sid: SecureInferenceDeployment, installation: Installation, nodes: int = 1
+    sid: SecureInferenceDeployment, installation: Installation, workers: int = 0
 ) -> list[Object]:
     name, wanted = sid.metadata.name, []
     pods = {"matchLabels": {names.NAME: name}}
@@ -72,7 +72,7 @@ def optional_children(
         wanted.append(child(sid, "networking.k8s.io/v1", "NetworkPolicy", name) | {"spec": spec})
     if budget := sid.spec.disruption_budget:
         spec = {"selector": pods, **budget.dump()}
-        spec = replica.disruption_budget(sid, budget, nodes) if nodes > 1 else spec
+        spec = replica.disruption_budget(sid, budget, workers) if workers else spec
         spec["unhealthyPodEvictionPolicy"] = "AlwaysAllow"
         wanted.append(child(sid, "policy/v1", "PodDisruptionBudget", name) | {"spec": spec})
     return wanted

@@ -18,9 +18,10 @@ from kvseal_operator.plan.observed import Name, Observed, name_of, owners
 from kvseal_operator.plan.plan import Obstacle, Plan
 from kvseal_operator.plan.policy import plan_policy
 from kvseal_operator.plan.references import RECHECK
-from kvseal_operator.plan.replicas import plan_replicas
+from kvseal_operator.plan.replicas import plan_replicas, spent_policies
 from kvseal_operator.plan.revision import plan_revision
 from kvseal_operator.plan.rollout import plan_rollout
+from kvseal_operator.plan.stopped import note_stopped_pods
 from kvseal_operator.plan.store import note_store_files, report_store
 
 PRUNED_KINDS = ("Deployment", "NetworkPolicy", "PodDisruptionBudget")
@@ -53,6 +54,7 @@ def decide(
 ) -> Plan:
     """`spare` is fresh randomness."""
     plan = Plan(observed, installation, now, observed.sid.status, refusal)
+    note_stopped_pods(plan)
     if deleted_at := observed.sid.metadata.deletion_timestamp:
         plan_deletion(plan, deleted_at)
     elif taken := [name for name in _mounted_names(plan.sid) if _is_anothers(observed, name)]:
@@ -63,6 +65,8 @@ def decide(
         plan.obstacles += [refusal] if refusal else []
         _serve(plan, spare)
     _keep_to_our_own(plan)
+    policies = [found for (kind, _), found in observed.named.items() if kind == "NetworkPolicy"]
+    plan.deletions += spent_policies(policies, observed.pods)
     return conclude(plan)
 
 
@@ -126,8 +130,8 @@ def _keep_to_our_own(plan: Plan) -> None:
     children, plan.children = plan.children, []
     for child in children:
         found = plan.observed.named.get(name := (child["kind"], name_of(child)))
-        # Its owner is the resource, or else the leader of a replica.
-        if found and owners(child).isdisjoint(owners(found)):
+        # Its owner is the resource, the leader of a replica, or nobody.
+        if found and not owners(child) <= owners(found):
             _refuse_name(plan, name)
         else:
             plan.children.append(child)

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
-from kvseal_operator.api.status import Report
+from kvseal_operator.api.status import Report, StoppedPod
 from kvseal_operator.manifests import replica
 
 Name = tuple[str, str]  # kind, name
@@ -101,6 +101,8 @@ class Observed:
     """By pod name. A pod that did not answer has none."""
     regions: dict[str, str] = field(default_factory=dict)
     """By node name, for the nodes that run a Job."""
+    stopped: list[StoppedPod] = field(default_factory=list)
+    """Since the last reconcile. Such a pod is soon gone, so only a watch is sure to see it."""
 
     def ours(self, kind: str, name: str) -> Object | None:
         found = self.named.get((kind, name))

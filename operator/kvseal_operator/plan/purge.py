@@ -98,11 +98,20 @@ class Purging:
         if self._status.drain and self._status.drain.ended:
             return None
         if plan.sid.metadata.deletion_timestamp or (revision and revision not in live):
-            waiting = may_run(plan.observed, revision)
-            return Obstacle("Draining", "waiting for the last pod to go") if waiting else None
+            if may_run(plan.observed, revision):
+                return Obstacle("Draining", "waiting for the last pod to go")
+            self._count_stopped_pods()
+            return None
         if not self._status.drain:
             return self._start()
         return self._drain(self._status.drain)
+
+    def _count_stopped_pods(self) -> None:
+        """A pod counts its blocks in all, so one tenant's purge cannot claim them."""
+        spec, stopped = self._purge.spec, self._plan.status.stopped_pods
+        if pods := [pod for pod in stopped if spec.all or pod.revision == spec.revision]:
+            blocks = sum(pod.blocks_zeroed for pod in pods)
+            self._status = self._status.but(blocks_zeroed=blocks, pods_confirmed=len(pods))
 
     def _start(self) -> Obstacle:
         plan, ring = self._plan, self._ring

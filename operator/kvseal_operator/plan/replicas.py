@@ -9,11 +9,22 @@ import json
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.manifests import replica
-from kvseal_operator.plan.observed import has_ended, is_leaving, is_serving, name_of, owners
+from kvseal_operator.plan.observed import (
+    Observed,
+    has_ended,
+    is_leader,
+    is_leaving,
+    is_serving,
+    label,
+    name_of,
+    owners,
+)
 from kvseal_operator.plan.plan import Plan
 
 
 def plan_replicas(plan: Plan) -> None:
+    alive = sorted(_alive(plan.observed.pods))
+    plan.children += [replica.network_policy(plan.sid, name) for name in alive]
     for leader in plan.observed.leaders:
         if not is_serving(leader):
             # Kubernetes keeps a pod that has failed, and so would keep its workers and their GPUs.
@@ -26,6 +37,30 @@ def plan_replicas(plan: Plan) -> None:
             _complete(plan, leader)
 
 
+def spent_policies(policies: list[Object], pods: list[Object]) -> list[Object]:
+    """The NetworkPolicies of replicas that have no pod left."""
+    alive = _alive(pods)
+    return [one for one in policies if label(one, names.REPLICA) not in (None, *alive)]
+
+
+def count_workers(observed: Observed, nodes: int) -> int:
+    """How many workers could be ready: of the replicas that exist, and of those still to be made.
+
+    A new leader is held until the operator has seen it, so this is never too few.
+    """
+    staying = [pod for pod in observed.serving_pods if not is_leaving(pod)]
+    workers = {name for leader in staying for name in replica.worker_names(leader)}
+    workers |= {name_of(pod) for pod in observed.workers if not is_leaving(pod)}
+    return len(workers) + max(observed.sid.spec.replicas - len(staying), 0) * (nodes - 1)
+
+
+def _alive(pods: list[Object]) -> set[str]:
+    """The names of the replicas that have a pod which has not ended."""
+    live = [pod for pod in pods if not has_ended(pod)]
+    led = {replica.name_for(name_of(pod)) for pod in live if is_leader(pod)}
+    return led | {name for pod in live if (name := label(pod, names.WORKER_OF))}
+
+
 def _replace(plan: Plan, leader: Object, worker: Object) -> None:
     """A new worker might find no room beside this leader, so they are scheduled afresh."""
     plan.deletions.append(leader)
@@ -35,8 +70,9 @@ def _replace(plan: Plan, leader: Object, worker: Object) -> None:
 
 def _complete(plan: Plan, leader: Object) -> None:
     sid = plan.sid
-    plan.children += [replica.network_policy(sid, leader), replica.service(sid, leader)]
-    policy, service, workers = (_part(plan, leader, kind) for kind in replica.KINDS)
+    plan.children.append(replica.service(sid, leader))
+    policy = ("NetworkPolicy", replica.name_for(name_of(leader))) in plan.observed.named
+    service, workers = (_part(plan, leader, kind) for kind in replica.OWNED_KINDS)
     # A worker starts at once, so it too waits for the policy.
     if policy and service and not workers and (template := _template_of(plan, leader)):
         plan.children.append(replica.workers(sid, leader, template))

@@ -11,6 +11,7 @@ from kvseal_operator.manifests.models import Part, measured_parts
 from kvseal_operator.plan.observed import Observed, condition, containers, is_ready, label, name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
+from kvseal_operator.plan.replicas import count_workers
 from kvseal_operator.plan.trouble import last_words, trouble
 
 NO_ROOM = " If there is no room for an extra pod, set rollout.maxSurge 0 and maxUnavailable 1."
@@ -27,13 +28,9 @@ def plan_rollout(plan: Plan) -> None:
         newest = serving.deployment(sid, template, min(replicas, 1), canary=True)
     else:
         newest = serving.deployment(sid, template, replicas)
-    plan.children += [
-        newest,
-        serving.service(sid),
-        *serving.optional_children(
-            sid, plan.installation, replica.count_of(newest["spec"]["template"])
-        ),
-    ]
+    workers = count_workers(plan.observed, replica.count_of(newest["spec"]["template"]))
+    optional = serving.optional_children(sid, plan.installation, workers)
+    plan.children += [newest, serving.service(sid), *optional]
 
     if template != sid.status.pod_template or not _rolled_out(plan.observed, newest):
         _explain(plan, newest, revision.id)

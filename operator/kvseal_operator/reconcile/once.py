@@ -1,6 +1,6 @@
 """One reconcile of one resource."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
@@ -10,11 +10,11 @@ from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.schema import problems
-from kvseal_operator.api.status import Report
+from kvseal_operator.api.status import Report, StoppedPod
 from kvseal_operator.cluster.api import Api, ApiError, path
 from kvseal_operator.cluster.children import Children
 from kvseal_operator.cluster.gates import nudge
-from kvseal_operator.cluster.observe import observe, purges_of
+from kvseal_operator.cluster.observe import observe, parts_of, purges_of
 from kvseal_operator.cluster.reporting import hold, publish
 from kvseal_operator.cluster.watch import Key
 from kvseal_operator.manifests.common import Installation
@@ -23,6 +23,8 @@ from kvseal_operator.plan.decide import conclude, decide
 from kvseal_operator.plan.observed import Observed, name_of
 from kvseal_operator.plan.plan import Obstacle, Plan, Record
 from kvseal_operator.plan.purge import Ended, update
+from kvseal_operator.plan.replicas import spent_policies
+from kvseal_operator.plan.stopped import as_stopped
 from kvseal_operator.reconcile import metrics
 
 # Nothing tells us when a user's Secret, ConfigMap or model changes, so each resource is looked at
@@ -36,11 +38,13 @@ TARGET_PATIENCE = timedelta(seconds=5)
 
 @dataclass
 class Memory:
-    """What is kept between reconciles. Losing it costs one more round of writes."""
+    """What is kept between reconciles. Losing it costs a round of writes, and perhaps a count."""
 
     children: Children
     refusal: Obstacle | None = None
     deleting: bool = False
+    stopped: list[StoppedPod] = field(default_factory=list)
+    """The watch appends to it, from another thread."""
 
 
 class Reconciler:
@@ -48,6 +52,10 @@ class Reconciler:
         self._api = api
         self._installation = installation
         self._memories: dict[Key, Memory] = {}
+
+    def saw_pod(self, key: Key, pod: Object) -> None:
+        if stopped := as_stopped(pod):
+            self._memory(key).stopped.append(stopped)
 
     def __call__(self, key: Key) -> float | None:
         """Return in how many seconds to look again, or None if the resource is gone."""
@@ -59,19 +67,23 @@ class Reconciler:
         if not held:
             found = hold(self._api, found, held=True)
 
-        memory = self._memories.setdefault(key, Memory(Children(self._api)))
+        memory = self._memory(key)
         if deleted and not memory.deleting:
             # What was refused while it served says nothing of whether it can be purged.
             memory.deleting, memory.refusal = True, None
         plan = self._decide(found, memory, now)
         # Status first: a revision must be on record before any pod of it can write to the store.
         found = self._publish(plan.sid, plan.status, plan.records, now) or found
+        del memory.stopped[: len(plan.observed.stopped)]
         metrics.EACH_RESOURCE.follow(key, plan)
         self._act(plan, memory)
         if plan.release:
             hold(self._api, found, held=False)
         resync = max(RESYNC_SECONDS, len(self._memories) / RESYNCS_A_SECOND)
         return min(resync, (plan.wake - now).total_seconds()) if plan.wake else resync
+
+    def _memory(self, key: Key) -> Memory:
+        return self._memories.setdefault(key, Memory(Children(self._api)))
 
     def _decide(self, found: Object, memory: Memory, now: datetime) -> Plan:
         try:
@@ -83,7 +95,7 @@ class Reconciler:
             plan.stall("InvalidSpec", "; ".join(problems(error)))
             plan.release = bool(sid.metadata.deletion_timestamp)
             return conclude(plan)
-        observed = observe(self._api, sid)
+        observed = replace(observe(self._api, sid), stopped=memory.stopped[:])
         return decide(observed, self._installation, now, Keyring.generate(), memory.refusal)
 
     def _act(self, plan: Plan, memory: Memory) -> None:
@@ -129,6 +141,9 @@ class Reconciler:
     def _forget(self, key: Key, now: datetime) -> float | None:
         self._memories.pop(key, None)
         metrics.EACH_RESOURCE.forget(key)
+        policies, pods = (parts_of(self._api, *key, kind) for kind in ("NetworkPolicy", "Pod"))
+        for policy in spent_policies(policies, pods):
+            Children(self._api).delete(policy)
         ending, wait = Ended("Unverified", f"there is no SecureInferenceDeployment {key[1]}"), None
         for purge in purges_of(self._api, *key):
             if purge.status.outcome:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from kvseal.core.errors import KvsealError
+from kvseal.engines.launch import last_scrub
 from kvseal.provenance.fingerprint import fingerprint
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError
@@ -49,6 +50,9 @@ class Node:
         self.room = 100
         """For how many serving pods."""
         self.jobs_run = []
+        self.watch = lambda pod: None
+        """It is given the last state of each serving pod."""
+        self._zeroed = Counter()
         self.dry_run = _dry_run
         """From an engine's command to its report."""
         server.create(
@@ -123,9 +127,20 @@ class Node:
         replica = self.replicas.get(name)
         replica = replica or self.workers.get(name)
         if not replica or (self._stopping[name] >= STEPS_TO_STOP and not replica.in_flight):
+            if replica:
+                self._stop_engine(pod, replica)
             self.workers.pop(name, None)
             self.replicas.pop(name, None)
             self._server.delete(pod)
+
+    def _stop_engine(self, pod, replica):
+        """A worker has a part of each of its leader's blocks."""
+        self._zeroed[replica.name] = len(replica.cached)
+        blocks = self._zeroed[label(pod, names.WORKER_OF) or replica.name]
+        ended = {"exitCode": 0, "message": last_scrub.WORDS.format(blocks)}
+        if replica.scrubbing:
+            engine = {"name": "engine", "state": {"terminated": ended}}
+            self.watch(pod | {"status": {"containerStatuses": [engine]}})
 
     def _start(self, pod, now):
         if pod["spec"].get("restartPolicy") == "Never":

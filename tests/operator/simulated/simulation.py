@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 
 from kvseal_operator.cluster import switch
@@ -59,6 +60,7 @@ class Simulation(Namespace):
 
         self.installation, self._seen, self._due = installation, None, None
         self._reconcile = once.Reconciler(Client(send, self.name, in_cluster=False), installation)
+        self.node.watch = partial(self._reconcile.saw_pod, (self.name, "chat"))
 
     def step(self):
         """The operator looks only when something has changed, or at the time that it asked for."""

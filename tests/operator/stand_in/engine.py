@@ -36,7 +36,7 @@ if fingerprint(args.model_dir).weights != pod.provenance.weights:
     sys.exit("kvseal: this is not the model that was measured")
 if measured != json.loads(os.environ["KVSEAL_ADAPTERS"]):
     sys.exit("kvseal: these are not the adapters that were measured")
-flavour = (args.model_dir / "model.safetensors").read_text()
+flavour = (args.model_dir / "model.safetensors").read_text(errors="replace")[:20]
 if flavour == "unloadable":
     sys.exit("kvseal: the model does not load")
 meet()
