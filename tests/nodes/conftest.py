@@ -1,2 +1,2 @@
-# test_live.py runs those, in a network of their own.
-collect_ignore = ["live"]
+# test_live.py runs those, once for each engine.
+collect_ignore = ["live", "on_cluster"]

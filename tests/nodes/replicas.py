@@ -104,9 +104,8 @@ def shape(flavour, launcher, client, *args):
     return replace(flavour, first=first, second=partial(two_nodes, launcher, client, args + more))
 
 
+# Tensor parallelism takes the suite in `on_cluster`.
 SHAPES = {
-    "vllm-tensor": shape(vllm.VLLM, vllm.launcher, Vllm, "--tensor-parallel-size=2"),
     "vllm-pipeline": shape(vllm.VLLM, vllm.launcher, Vllm, *STAGES),
-    "sglang-tensor": shape(sglang.SGLANG, sglang.launcher, Sglang, "--tp-size=2"),
     "sglang-pipeline": shape(sglang.SGLANG, sglang.launcher, Sglang, "--pp-size=2"),
 }

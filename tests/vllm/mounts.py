@@ -46,5 +46,6 @@ def salt_of(env, tenant, generation=0, bucket=BUCKET, **within):
     return Salt.of(boundary, pod.ring(), generation=generation, bucket=bucket)
 
 
-def signed(env, tenant, revision=REVISION, **era):
+def signed(env, tenant, revision=None, **era):
+    revision = revision or env["KVSEAL_REVISION"]
     return salt_of(env, tenant, **era).sign(Pod.from_env(env).ring(), revision)
