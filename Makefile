@@ -34,9 +34,9 @@ test-external: check-test $(READY)
 	@$(TEST) -- -m cluster --numprocesses=0 --kubeconfig="$(KUBECONFIG)" --image="$(IMAGE)" \
 	  $(or $(ARGS),tests/e2e tests/kubelet)
 
-## Run the soak for MINUTES; 0 is one round. SEED repeats an earlier run.
+## Run the soak for MINUTES; 0 is one round. ON is vllm, sglang or hybrid. SEED repeats a run.
 soak: check-test $(READY)
-	@$(TEST) --only=soak -- tests/soak --numprocesses=0 --capture=no \
+	@$(TEST) --only=soak -- tests/soak --numprocesses=0 --capture=no --soak-on=$(or $(ON),vllm) \
 	  --soak-minutes=$(or $(MINUTES),30) --soak-seed=$(or $(SEED),$$$$) $(ARGS)
 
 ## Measure the speed. TRACE names a trace to replay. ARGS picks parts, as in ARGS="ledger scrub".

@@ -8,5 +8,6 @@ pytest_plugins = [
 
 def pytest_addoption(parser):
     group = parser.getgroup("soak", "tests/soak")
+    group.addoption("--soak-on", choices=("vllm", "sglang", "hybrid"), default="vllm")
     group.addoption("--soak-minutes", type=int, default=0, help="at least so long; 0 is one round")
     group.addoption("--soak-seed", type=int, default=1, help="it fixes the faults and the traffic")

@@ -38,7 +38,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-wide, soak]
+        include:
+          - {target: test-wide}
+          - {target: soak, setup: vllm}
+          - {target: soak, setup: sglang}
+          - {target: soak, setup: hybrid}
     runs-on: ${{ vars.TEST_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 90
     permissions:
@@ -51,6 +55,7 @@ jobs:
       - run: make "$TARGET"
         env:
           TARGET: ${{ matrix.target }}
+          "ON": ${{ matrix.setup }}
 
   kind:
     runs-on: ${{ vars.TEST_RUNNER || 'ubuntu-24.04' }}

@@ -7,14 +7,12 @@ from collections import defaultdict
 
 from kvseal.core.address import ENTRY_KEY
 from kvseal_operator.cluster.election import RENEW_SECONDS, RETRY_SECONDS
-from tests.soak.evidence import BLOCK, EPOCH, SLACK, TTL
+from tests.soak.evidence import EPOCH, SLACK, TTL
 
 # MiB that allocators may keep as they settle.
 GROWTH = {"engine": 12, "gate": 3, "operator": 6}
 # A process that lived no longer was still warming up in its second fifth, and may grow more.
 YOUNG_SECONDS, YOUNG_FACTOR = 600, 4
-# Batches of other sizes round differently.
-LOGPROB_TOLERANCE = 1e-3
 CUT_OFF = ("aborted", "replica_failed")
 ALARMS = ("kvseal_violations_total", "kvseal_scrub_audit_failures_total", "kvseal_engine_fault")
 
@@ -27,9 +25,9 @@ def _served(seen):
 
 def hits(seen):
     """A hit needs a request of the tenant's own that could have left that block, and lately."""
-    served, senders = _served(seen), defaultdict(list)
+    served, senders, block = _served(seen), defaultdict(list), seen.setup.block
     for request, revision in served:
-        for end in range(BLOCK, len(request.tokens) + 1, BLOCK):
+        for end in range(block, len(request.tokens) + 1, block):
             senders[request.tenant, request.tokens[:end]].append((request, revision))
     for request, revision in served:
         if end := request.cached:
@@ -60,23 +58,29 @@ def _unearned(hit, revision, senders, purges):
 
 def temptations(seen):
     """How many requests missed a block that another tenant had just had computed."""
-    last, count = {}, 0
+    last, count, block = {}, 0, seen.setup.block
     for request in seen.requests:
-        other = last.get(request.tokens[:BLOCK])
+        other = last.get(request.tokens[:block])
         if other and other.tenant != request.tenant and other.began > request.began - TTL:
             count += request.cached == 0
-        last[request.tokens[:BLOCK]] = request
+        last[request.tokens[:block]] = request
     return count
 
 
-def answers(seen):
-    """A model gives a prompt one answer, wherever the KV came from."""
+def repeats(seen):
+    """Each answer, the first that its model gave to that prompt, and how far apart they are."""
     first = {}
     for request, revision in _served(seen):
         if revision and request.logprob is not None:
             other = first.setdefault((revision, request.tokens), request)
-            if not abs(request.logprob - other.logprob) < LOGPROB_TOLERANCE:
-                yield request.began, f"requests {other.id} and {request.id} got different answers"
+            yield request, other, abs(request.logprob - other.logprob)
+
+
+def answers(seen):
+    """A model gives a prompt one answer, wherever the KV came from."""
+    for request, other, gap in repeats(seen):
+        if not gap < seen.setup.tolerance:
+            yield request.began, f"requests {other.id} and {request.id} got different answers"
 
 
 def secrets(seen):

@@ -6,9 +6,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-REPLICAS, BLOCK, TTL, EPOCH = 2, 32, 15, 40
+from tests.soak.setups import Setup
+
+REPLICAS, TTL, EPOCH = 2, 15, 40
 # For a save that a stalled store takes late, and for a busy machine.
 SLACK = 10
+PREEMPTIONS = "vllm:num_preemptions|sglang:num_retracted_requests"
 
 
 class Span(NamedTuple):
@@ -37,6 +40,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Evidence:
+    setup: Setup
     tenants: list
     rogues: list = field(default_factory=list)
     """The tenants that cause faults."""

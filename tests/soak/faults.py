@@ -7,7 +7,6 @@ import signal
 import time
 
 from devcluster.client import OPERATOR_NAMESPACE
-from devcluster.setup.tiny import write_model
 from kvseal.core.boundary import tenant_label
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import ApiError, path
@@ -56,7 +55,7 @@ class Faults:
         old, began = self._status()["revision"]["id"], time.monotonic()
         seed = chance.getrandbits(32)
         (folder := self._space.models / str(seed)).mkdir()
-        write_model(folder, seed)
+        self._seen.setup.write_model(folder, seed)
         insist(lambda: self._space.edit(model={"uri": f"pvc://models/{seed}"}))
         name = names.child_name("chat", old)
         self._seen.revision_purges.append(self._ended(name, began, f"kv:[^:]+:{old}:"))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tests.soak import checks
+from tests.soak.evidence import PREEMPTIONS
 
 TOKENS = 'kvseal_prompt_tokens_total.*"{}"'
 SCRUBBED = 'kvseal_blocks_scrubbed_total.*"{}"'
@@ -37,8 +38,10 @@ def figures(seen):
 
 def table(seen, **about):
     rows = about | {name: f"{count:,}" for name, count in figures(seen).items()}
-    rows["Requests pre-empted"] = seen.total("vllm:num_preemptions")
+    rows["Requests pre-empted"] = seen.total(PREEMPTIONS)
     rows["Requests failed"] = sum(bool(one.failure) for one in seen.requests)
+    gap = max((gap for *_, gap in checks.repeats(seen)), default=0)
+    rows["Widest gap between two answers' log probabilities"] = f"{gap:.1g}"
     rows |= sorted(Counter(f"`{fault.subject}`" for fault in seen.faults).items())
     for container in checks.GROWTH:
         lives = [samples for (name, _), samples in seen.memory.items() if name == container]

@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 
 from tests.soak import checks, summary
-from tests.soak.evidence import BLOCK, EPOCH, SLACK, TTL, Entry, Evidence, Purge, Span
+from tests.soak.evidence import EPOCH, SLACK, TTL, Entry, Evidence, Purge, Span
 from tests.soak.schedule import FAULTS, round_of
+from tests.soak.setups import SETUPS
 from tests.soak.traffic import Request, asks_of, tenants_of
 
+BLOCK = SETUPS["vllm"].block
 PROMPT = tuple(range(2 * BLOCK + 1))
 OURS, THEIRS = "a" * 16, "b" * 16
 KEY = f"kv:prefix:red:{OURS}:0:{'c' * 64}"
@@ -35,7 +37,8 @@ def keep_hitting(seen):
 @pytest.fixture
 def seen():
     """It holds the harmless twin of each breach."""
-    seen = Evidence([TENANT], revisions={"one": "red", "two": "red", "new": "green"})
+    revisions = {"one": "red", "two": "red", "new": "green"}
+    seen = Evidence(SETUPS["vllm"], [TENANT], revisions=revisions)
     send(seen, 0, cached=0)
     send(seen, 5, pod="two", cached=2 * BLOCK)
     send(seen, 6, "other", tokens=(*PROMPT[:BLOCK], 0), cached=0)
@@ -110,7 +113,7 @@ def test_a_failure_is_told_with_the_faults_that_came_before_it(seen):
 
 def test_the_seed_fixes_the_traffic_and_the_faults():
     def run(seed):
-        return list(itertools.islice(asks_of(seed), 300)), round_of(seed, 1, restarts=True)
+        return list(itertools.islice(asks_of(seed, BLOCK), 300)), round_of(seed, 1, restarts=True)
 
     assert run(1) == run(1)
     assert all(one != other for one, other in zip(run(1), run(2), strict=True))

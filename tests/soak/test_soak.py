@@ -17,31 +17,31 @@ from devcluster import images
 from devcluster.cluster import registry_of
 from devcluster.node.images import pull, push
 from devcluster.setup.cache import CHECKOUT
-from devcluster.setup.tiny import write_model
 from tests.operator.space import Space
 from tests.soak import checks, store, summary
 from tests.soak.abuse import ENGINE_BYTES, GATE_DESCRIPTORS, Abuse
-from tests.soak.evidence import BLOCK, EPOCH, REPLICAS, TTL, Evidence, Span
+from tests.soak.evidence import EPOCH, REPLICAS, TTL, Evidence, Span
 from tests.soak.faults import Faults
 from tests.soak.schedule import FAULTS, ONE_AT_A_TIME, has_restarts, round_of
-from tests.soak.traffic import Traffic, tenants_of
+from tests.soak.setups import SETUPS
+from tests.soak.traffic import Traffic, asks_of, tenants_of
 from tests.soak.watching import Watcher
-from tests.support.cluster import QUICK_VLLM, with_operator
+from tests.support.cluster import with_operator
 
 # Its length is an option, and each of its waits has a limit.
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
-
-ENGINE_ARGS = ["--enforce-eager", "--dtype=float32", f"--block-size={BLOCK}"]
-ENGINE_ARGS += ["--max-model-len=512", "--num-gpu-blocks-override=40"]
-# Or it keeps a kernel for each size of batch, over 100 MiB that would hide a leak.
-ENGINE_ENV = [*QUICK_VLLM, {"name": "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "value": "0"}]
 
 # So that the budget keeps track of conversations, though it is too large to refuse a save.
 STORE = {"url": store.URL, "maxWriteRate": "100Mi"}
 
 
 @pytest.fixture
-def space():
+def setup(request):
+    return SETUPS[request.config.getoption("soak_on")]
+
+
+@pytest.fixture
+def space(setup):
     # The flood's connections pass through this process and the node, which inherits the limit.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -49,20 +49,20 @@ def space():
         registry = registry_of(cluster)
         push(
             registry,
-            replace(pull(registry, images.VLLM), limits=[f"--data={ENGINE_BYTES}"]),
+            replace(pull(registry, setup.engine["image"]), limits=[f"--data={ENGINE_BYTES}"]),
             replace(pull(registry, images.KVSEAL), limits=[f"--nofile={GATE_DESCRIPTORS}"]),
         )
         yield Space(cluster)
 
 
-def deploy(space, seed, tenants):
+def deploy(space, setup, seed, tenants):
     (folder := space.models / "first").mkdir()
-    write_model(folder, seed)
+    setup.write_model(folder, seed)
     space.put_secret("many", {tenant.name: tenant.key for tenant in tenants})
     space.apply(
         replicas=REPLICAS,
         model={"uri": "pvc://models/first"},
-        engine={"image": images.VLLM, "args": ENGINE_ARGS, "env": ENGINE_ENV},
+        engine=setup.engine,
         identity={"apiKeys": {"secretName": "many"}},
         cache={"store": STORE, "ttl": f"{TTL}s", "epoch": f"{EPOCH}s"},
         # With one that is stopping, that is three engines at most.
@@ -97,13 +97,15 @@ def run_round(causes, lanes, seen):
         return list(filter(None, threads.map(run_lane, lanes)))
 
 
-def test_every_promise_holds_while_everything_around_the_engines_fails(space, request, tmp_path):
-    seed, minutes = (request.config.getoption(f"soak_{name}") for name in ("seed", "minutes"))
+def test_every_promise_holds_while_everything_around_the_engines_fails(
+    space, setup, request, tmp_path
+):
+    on, seed, minutes = map(request.config.getoption, ("soak_on", "soak_seed", "soak_minutes"))
     describe = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.run(describe, cwd=CHECKOUT, capture_output=True, text=True).stdout.strip()
-    print(f"\nSoaking with seed {seed}")
-    seen = Evidence(tenants_of(seed), rogues=tenants_of(f"{seed} rogue", 2))
-    deploy(space, seed, seen.tenants + seen.rogues)
+    print(f"\nSoaking on {on} with seed {seed}")
+    seen = Evidence(setup, tenants_of(seed), rogues=tenants_of(f"{seed} rogue", 2))
+    deploy(space, setup, seed, seen.tenants + seen.rogues)
     redis = store.Store(space)
     watcher = Watcher(space, redis, seen)
     faults = Faults(space, redis, watcher, seen)
@@ -111,7 +113,8 @@ def test_every_promise_holds_while_everything_around_the_engines_fails(space, re
     with watcher.watching():
         faults.serving()
         address = space.cluster.expose("chat")
-        traffic, abuse = Traffic(seed, address, seen.requests), Abuse(space, address, faults, seen)
+        traffic = Traffic(asks_of(seed, setup.block), address, seen.requests)
+        abuse = Abuse(space, address, faults, seen)
         start = time.monotonic()
         for number in itertools.count(1):
             with traffic.flowing():
@@ -125,11 +128,11 @@ def test_every_promise_holds_while_everything_around_the_engines_fails(space, re
             print(f"Round {number} is over. Findings so far: {checks.findings(seen)[:5]}")
 
     length = f"{(time.monotonic() - start) / 60:.1f} min"
-    print(summary.table(seen, Commit=commit, Seed=seed, Length=length))
+    print(summary.table(seen, Commit=commit, On=on, Seed=seed, Length=length))
     if found := sorted(stuck + checks.findings(seen)):
         for (pod, container), text in seen.logs.items():
             (tmp_path / f"{pod}.{container}.log").write_text(text)
-        again = f"make soak SEED={seed} MINUTES={minutes}"
+        again = f"make soak ON={on} SEED={seed} MINUTES={minutes}"
         story = summary.story(seen, found, start)
         pytest.fail(f"{story}\nThe logs are in {tmp_path}. To repeat it: {again}", pytrace=False)
     assert {fault.subject for fault in seen.faults} == set(FAULTS)

@@ -76,12 +76,11 @@ def tenants_of(seed, count=TENANTS):
     ]
 
 
-def asks_of(seed):
+def asks_of(seed, block):
     """Without end: the seconds to wait, and what to ask then."""
     chance, tenants = random.Random(f"{seed} traffic"), tenants_of(seed)
-    documents = [
-        " ".join(chance.choices(WORDS, k=chance.randint(70, 170))) for _ in range(DOCUMENTS)
-    ]
+    lengths = [chance.randint(2 * block + 6, 5 * block + 10) for _ in range(DOCUMENTS)]
+    documents = [" ".join(chance.choices(WORDS, k=length)) for length in lengths]
     # One conversation never pauses, so that only the epoch can end it.
     steady = tenants[0], documents[0]
     recent = deque([steady], maxlen=16)
@@ -91,7 +90,7 @@ def asks_of(seed):
         choices = [steady, own, (stranger, own[1]), (stranger, chance.choice(documents))]
         ((tenant, document),) = chance.choices(choices, weights=[2, 9, 5, 4])
         recent.append((tenant, document))
-        question = f" {chance.choice(WORDS[:2])}" * 32
+        question = f" {chance.choice(WORDS[:2])}" * block
         return Ask(tenant, f"{document}\n{tenant.marker}{question}?", **how)
 
     for count in itertools.count(1):
@@ -107,8 +106,8 @@ def asks_of(seed):
 class Traffic:
     """Each request has a connection of its own through the Service, and is never sent again."""
 
-    def __init__(self, seed, address, requests):
-        self._asks, self._address, self._requests = asks_of(seed), address, requests
+    def __init__(self, asks, address, requests):
+        self._asks, self._address, self._requests = asks, address, requests
 
     @contextlib.contextmanager
     def flowing(self):

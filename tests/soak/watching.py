@@ -12,7 +12,7 @@ from devcluster.client import OPERATOR_NAMESPACE
 from kvseal_operator.api import names
 from kvseal_operator.cluster.api import path
 from tests.soak import processes
-from tests.soak.evidence import Entry, Span
+from tests.soak.evidence import PREEMPTIONS, Entry, Span
 from tests.soak.outages import OUTAGES
 from tests.support.cluster import admin_token
 
@@ -56,7 +56,7 @@ class Watcher:
         token = admin_token(self._space.api.call("GET", url))
         text = self._space.api.text(f"{url}:{port}/proxy/metrics", {"token": token})
         self._seen.search("metrics", text, time.monotonic())
-        ours = re.findall(r"^((?:kv|vllm:num_preemptions)\S+) (\S+)$", text, re.MULTILINE)
+        ours = re.findall(rf"^((?:kv|{PREEMPTIONS})\S+) (\S+)$", text, re.MULTILINE)
         return {series: float(value) for series, value in ours if "_created" not in series}
 
     def _logs(self):
