@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 from devcluster.node.images import Image
-from devcluster.setup import engine, sglang
+from devcluster.setup import engine, released, sglang
 from devcluster.setup.cache import CHECKOUT, Part, uv
 from devcluster.setup.makers import VERSION, release
 from devcluster.setup.models import MODELS
 from devcluster.setup.programs import program
 
 KVSEAL = "localhost/kvseal:dev"
+RELEASED = f"localhost/kvseal:{released.VERSION}"
 VLLM = f"vllm/vllm-openai-cpu:v{engine.VERSION}"
 SGLANG = f"lmsysorg/sglang:v{sglang.VERSION}-xeon"
 REDIS = "redis:8"
@@ -118,6 +119,18 @@ def kvseal_image(state: Path) -> Image:
         paths=[*python_of(base), str(wheel), *hub.values()]
         + [path for path in trusted if not path.startswith(("/etc/ssl/", "/etc/pki/", "/usr/"))],
         env={"PATH": _path(wheel, base), "PYTHONPATH": str(wheel)} | hub | passed,
+        entrypoint=["kvseal"],
+        user=65532,
+    )
+
+
+def released_image() -> Image:
+    prefix = released.RELEASED.ensure() / "env"
+    return Image(
+        name=RELEASED,
+        digest=_digest(released.COMMIT),
+        paths=python_of(prefix),
+        env={"PATH": _path(prefix)},
         entrypoint=["kvseal"],
         user=65532,
     )

@@ -51,6 +51,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+          fetch-depth: 0 # a test upgrades from the last release
       - uses: ./.github/actions/prepare
       - run: make "$TARGET"
         env:

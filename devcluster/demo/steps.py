@@ -49,10 +49,10 @@ class Steps:
     def apply(self, folder: Path) -> str:
         return self.cluster.kubectl("apply", "--filename", folder)
 
-    def apply_examples(self) -> str:
+    def apply_examples(self, folder: Path = EXAMPLES) -> str:
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "chat-tenants"}}
         applied = self.cluster.apply(secret | {"stringData": self.keys})
-        return applied + self.apply(EXAMPLES)
+        return applied + self.apply(folder)
 
     def swap_model(self) -> str:
         return self.apply(EXAMPLES / "model-swap")

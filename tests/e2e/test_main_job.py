@@ -1,59 +1,28 @@
 """The examples on a real API server, real engines, a tiny model and a real Redis, in order."""
 
-import contextlib
 import json
-import secrets
 import subprocess
 import sys
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import pytest
 
-from devcluster.demo.asking import WORDS, Tenant, long_prompt
+from devcluster.demo.asking import WORDS, Tenant
 from devcluster.demo.steps import EXAMPLES
 from devcluster.setup.models import tiny_model
 from kvseal.probe.result import Result
 from kvseal.probe.samples import ARMS
 from kvseal.probe.verdict import judge
 from kvseal.provenance.fingerprint import fingerprint
+from tests.e2e.tenants import new_prompt, saved, traffic, until, warmed
 from tests.e2e.tiny import BLOCK, BLOCKS
 from tests.e2e.watching import pod_metrics
-from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("e2e"), pytest.mark.timeout(1500)]
 
 ROUNDS = 6
-
-
-def until(check):
-    return eventually(check, timeout=300, interval=0.5)
-
-
-def new_prompt(words=30):
-    """The tiny model takes about eight tokens for a word, so this is several blocks."""
-    return f"{secrets.token_hex(8)} {long_prompt(words)}"
-
-
-def warmed(tenant):
-    prompt = new_prompt()
-    assert not tenant.ask(prompt).cached_tokens
-    assert tenant.ask(prompt).cached_tokens
-    return prompt
-
-
-def saved(steps, tenant, label=""):
-    """The serving revision's entries. An engine saves nothing while its store is slow to answer."""
-    revision = steps.ready()["revision"]["id"]
-
-    def entries():
-        tenant.ask(new_prompt())
-        return [entry for entry in steps.entries(revision) if label in entry.key]
-
-    return until(entries)
 
 
 def label_of(steps, tenant):
@@ -82,24 +51,6 @@ def verdict_without_noise(result):
 
     rounds = [one.model_copy(update={a: timed(one[a]) for a in ARMS}) for one in result.rounds]
     return judge(rounds, result.plan).verdict
-
-
-@contextlib.contextmanager
-def traffic(tenant):
-    """Requests go on throughout the block, and none may fail."""
-    done = threading.Event()
-
-    def send():
-        while not done.wait(1):
-            tenant.complete("Hello", max_tokens=1)
-
-    with ThreadPoolExecutor(1) as beside:
-        sending = beside.submit(send)
-        try:
-            yield
-        finally:
-            done.set()
-        sending.result()
 
 
 def test_the_pod_is_stamped_with_what_was_measured(steps):

@@ -2,25 +2,17 @@
 
 import contextlib
 import json
-import os
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from devcluster.setup.cache import CHECKOUT
-from devcluster.setup.programs import program
 from kvseal.core.boundary import tenant_label
 from tests.operator.space import SID, manifest, until
+from tests.support.manual import scripts, shell
 
 NEW_KEY = {"Authorization": "Bearer sk-Nw93dF4hYu5gBz8C"}
-SECTIONS = {
-    part.partition("\n")[0]: "".join(re.findall(r"```sh\n(.*?)```", part, re.DOTALL))
-    for part in (CHECKOUT / "docs" / "runbooks.md").read_text().split("\n## ")[1:]
-}
+RUNBOOKS = "runbooks.md"
 
 
 @pytest.fixture(scope="module")
@@ -37,27 +29,8 @@ def from_now_on():
 
 @pytest.fixture
 def follow(chat, tmp_path):
-    config = json.loads(chat.cluster.kubeconfig.read_text())
-    config["contexts"][0]["context"]["namespace"] = chat.name
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    env = {
-        "KUBECONFIG": str(tmp_path / "kubeconfig"),
-        "PATH": f"{Path(sys.executable).parent}:{program('kubectl').parent}:{os.defpath}",
-        "HOME": str(tmp_path),
-        # Or each test's kubectl would fetch the API server's whole schema again.
-        "KUBECACHEDIR": str(chat.cluster.kubeconfig.with_name("kubectl-cache")),
-        "NAME": "chat",
-        "TENANT": "acme",
-    }
-
-    def run(section):
-        # A runbook would wait for half an hour, and hold up the report of a failure.
-        script = ["timeout", "240", "bash", "-euo", "pipefail", "-c", SECTIONS[section]]
-        done = subprocess.run(script, env=env, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
+    run = shell(chat.cluster, tmp_path, NAME="chat", TENANT="acme")
+    return lambda section: run(scripts(RUNBOOKS)[section])
 
 
 def read(folder, name):
@@ -66,7 +39,7 @@ def read(folder, name):
 
 def test_no_runbook_is_left_untested():
     source = Path(__file__).read_text()
-    assert [name for name in SECTIONS if f'"{name}")' not in source] == []
+    assert [name for name in scripts(RUNBOOKS) if f'"{name}")' not in source] == []
 
 
 def test_a_bleed_is_traced_to_its_tenants_and_their_requests(chat, follow, tmp_path):

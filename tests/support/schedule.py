@@ -20,6 +20,7 @@ MOST_ENGINES = 3 if memory_gb() >= MEMORY_GB + 4 else 2
 GROUPS = {
     "demo": 2,
     "e2e": 2,
+    "upgrade": 2,
     "nodes": 1,
     "operator": 0,
     "sglang-engine": 1,
