@@ -22,6 +22,7 @@ def rows(seconds, device):
     flags = ["--engine=sglang", f"--engine-python={pod.python()}"]
     command = [pod.python(), "-m", "sglang.launch_server", f"--model-path={model}", *args]
     command += [f"--served-model-name={serving.NAME}", "--skip-server-warmup"]
+    command += ["--enable-metrics"]  # as they are under kvseal, and on a stock vLLM
     with tempfile.TemporaryDirectory(prefix="kvseal-") as name:
         folder = Path(name)
         env = pod.engine_env(folder, TMPDIR=name, SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION="0")

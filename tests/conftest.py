@@ -1,3 +1,7 @@
+import gc
+
+import pytest
+
 pytest_plugins = [
     "tests.support.cluster",
     "tests.support.redis",
@@ -11,3 +15,14 @@ def pytest_addoption(parser):
     group.addoption("--soak-on", choices=("vllm", "sglang", "hybrid"), default="vllm")
     group.addoption("--soak-minutes", type=int, default=0, help="at least so long; 0 is one round")
     group.addoption("--soak-seed", type=int, default=1, help="it fixes the faults and the traffic")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives to the end, and walking it for garbage took a tenth of a tier."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
