@@ -18,16 +18,16 @@ from tests.soak import processes
 from tests.soak.outages import PATIENCE, insist, patiently
 from tests.soak.traffic import headers_of
 
-# What each process of an engine may allocate. It needs under half of that.
-ENGINE_BYTES = 3 << 30
+# What each process of an engine may allocate. SGLang's scheduler needs two thirds of that.
+ENGINE_BYTES = 4 << 30
 GATE_DESCRIPTORS = 1024
 # More for each of the two gates than it has descriptors.
 FLOOD = 2400
 ASK = {"model": "chat", "prompt": "red green", "max_tokens": 1}
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: chat\r\n"
-PLAIN_SCHEMA = {"type": "array", "minItems": 2}
+PLAIN_SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 2}
 EXPLOSIVE_SCHEMAS = (
-    {"type": "array", "minItems": 100_000_000},
+    PLAIN_SCHEMA | {"minItems": 100_000_000},
     {"type": "string", "pattern": "(" * 30_000 + "a" + ")" * 30_000},
 )
 
