@@ -135,6 +135,41 @@ def test_batches_of_every_size_are_pinned_in_slabs_of_one_size_and_never_overlap
     assert [one.unique().tolist() for one in rows] == [[n] for n in range(len(counts))]
 
 
+def opened_behind_a_stalled_stream(gpu, rank):
+    """How many blocks of two loads come to be in host memory at once."""
+    rank.store.batch, ended = 1, {}
+    for name in "ab":
+        rank.save([1, 2, 3, 4], name)
+    rank.wait_for_saves()
+    rank.layers[0][1:] = 9
+    pause = gpu.pause(*gpu.sides[1:])
+    with mock.patch.object(rank.store, "load", wraps=rank.store.load) as opened:
+        rank.load([1, 2, 3, 4], "a")
+        rank.load([5, 6, 7, 8], "b")
+        for _ in range(8):
+            wait_until(lambda: not rank.mover.is_opening)
+            assert rank.mover.finish_loads() == {}
+    pause.open()
+    wait_until(lambda: ended.update(rank.mover.finish_loads()) or len(ended) == 2)
+    assert ended == {"a": True, "b": True}
+    assert rank.layers[0].eq(1).all()
+    return opened.call_count
+
+
+@pytest.mark.parametrize(("room", "blocks"), [(3 * 2 * BYTES, 3), (1, 1), (1 << 20, 8)])
+def test_loads_wait_for_room_in_host_memory_and_then_all_work(gpu, rank, monkeypatch, room, blocks):
+    monkeypatch.setattr(mover, "OPEN_BYTES", room)
+    assert opened_behind_a_stalled_stream(gpu, rank) == blocks
+
+
+def test_a_load_that_fails_gives_all_its_room_back(gpu, rank, monkeypatch):
+    monkeypatch.setattr(mover, "OPEN_BYTES", 3 * 2 * BYTES)
+    rank.store.batch = 1
+    rank.load([1, 2, 3, 4], "never saved")
+    assert not rank.wait_for_load()
+    wait_until(lambda: rank.mover.finish_loads() or not rank.mover._open_bytes)
+
+
 def test_a_transfer_of_no_blocks_still_ends(rank):
     rank.save([])
     rank.wait_for_saves()

@@ -5,6 +5,7 @@ puts their next scrub after that copy. So a slow store or a slow stream can neve
 overwrite, a block that has since gone to someone else.
 """
 
+import functools
 import logging
 import time
 from collections import deque
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # Saves past this much waiting are dropped, so a slow store costs hits and not memory.
 BACKLOG_BYTES = 1 << 30
+# Loads past this much in host memory wait their turn.
+OPEN_BYTES = 512 << 20
 # A load that gets no further for this long is recomputed.
 STALL_SECONDS = 2.0
 
@@ -40,6 +43,8 @@ class _Load:
     scrubbed: Event
     """When the model's stream has done with what the blocks held before."""
     written: Event | None = None
+    waiting: deque[Transfer] = field(default_factory=deque)
+    """The batches that the store has not been asked for yet."""
     batches: deque[tuple[Transfer, Future[torch.Tensor | None]]] = field(default_factory=deque)
 
 
@@ -56,7 +61,9 @@ class Mover:
         self._guard, self._device, self._stores = guard, guard.device, stores
         self._pools = [choice.copier(layout.views, self._device) for layout in layouts]
         sizes = [store.batch * store.block_bytes for store in stores]
-        self._slabs = Slabs(self._device, max(sizes, default=0))
+        # Apart, or a few slow saves could each keep a slab that loads have done with.
+        self._save_slabs = Slabs(self._device, max(sizes, default=0))
+        self._load_slabs = Slabs(self._device, max(sizes, default=0))
         self.loading = Channel(self._device, max(sizes, default=0))
         # The model waits for a checkpoint's copy, which therefore stands in line behind no other.
         lines = [spec.kind is PoolKind.CHECKPOINT for spec in guard.specs]
@@ -66,7 +73,8 @@ class Mover:
         self._clock = clock
         self._loads: dict[str, _Load] = {}
         self._saves: deque[tuple[int, Future[None]]] = deque()
-        self._backlog = 0
+        self._backlog = self._open_bytes = 0
+        self._wiped: deque[Transfer] = deque()  # batches of loads, which any thread may add
         self._closed = False
         self._wiper = self._device.threads(1, "kvseal-staging")
         self._readers = self._device.threads(2, "kvseal-load")
@@ -90,8 +98,8 @@ class Mover:
         for transfer in transfers:
             load = self._loads.setdefault(transfer.request_id, _Load(deadline, scrubbed))
             load.scrubbed = scrubbed
-            for batch in self._batches(transfer):
-                load.batches.append((batch, self._readers.submit(self._open, batch)))
+            load.waiting += self._batches(transfer)
+        self._open_more()
 
     def finish_loads(self) -> dict[str, bool]:
         """The requests whose loads have ended, each exactly once, and whether they worked."""
@@ -99,9 +107,10 @@ class Mover:
         for request_id, load in list(self._loads.items()):
             if (worked := self._advance(load)) is not None:
                 ended[request_id] = worked
-                _discard(self._loads.pop(request_id))
+                self._discard(self._loads.pop(request_id))
                 if load.written and not worked:  # the engine now computes into the same blocks
                     self._device.follow(load.written)
+        self._open_more()
         return ended
 
     @property
@@ -113,7 +122,7 @@ class Mover:
         """Stop. Waiting saves are not sent, and their copies are zeroed."""
         self._closed = True
         for load in self._loads.values():
-            _discard(load)
+            self._discard(load)
         self._readers.shutdown(wait=False)
         self._writer.shutdown(wait=False)
         self._wiper.shutdown(wait=False)
@@ -124,6 +133,9 @@ class Mover:
     def _batches(self, transfer: Transfer) -> list[Transfer]:
         return transfer.batches(self._stores[transfer.pool].batch)
 
+    def _size(self, batch: Transfer) -> int:
+        return len(batch.blocks) * self._pools[batch.pool].block_bytes
+
     def _retire_saves(self) -> None:
         while self._saves and self._saves[0][1].done():
             size, saved = self._saves.popleft()
@@ -133,11 +145,10 @@ class Mover:
     def _stage(self, batch: Transfer, computed: Event) -> str | None:
         """Have a batch copied out for the writer. Returns why it could not be."""
         pool, channel = self._pools[batch.pool], self.saving[batch.pool]
-        size = len(batch.blocks) * pool.block_bytes
-        if self._backlog + size > BACKLOG_BYTES:
+        if self._backlog + (size := self._size(batch)) > BACKLOG_BYTES:
             return "backlog"
         try:
-            rows = self._new_rows(batch)
+            rows = self._new_rows(self._save_slabs, batch)
         except RuntimeError:  # the driver would pin no more
             return "memory"
         try:
@@ -152,6 +163,19 @@ class Mover:
         self._saves.append((size, self._writer.submit(self._seal, batch, rows, channel.mark())))
         self._backlog += size
         return None
+
+    def _open_more(self) -> None:
+        """Ask the store for the next batches, in order, as far as there is room for them."""
+        while self._wiped:
+            self._open_bytes -= self._size(self._wiped.popleft())
+        for load in self._loads.values():
+            while load.waiting:
+                size = self._size(load.waiting[0])
+                if self._open_bytes and self._open_bytes + size > OPEN_BYTES:
+                    return
+                self._open_bytes += size
+                batch = load.waiting.popleft()
+                load.batches.append((batch, self._readers.submit(self._open, batch)))
 
     def _advance(self, load: _Load) -> bool | None:
         while load.batches and load.batches[0][1].done():
@@ -170,13 +194,25 @@ class Mover:
                 load.written = self.loading.mark()
                 self._guard.lend(batch.pool, batch.blocks, load.written)
                 self._wipe_after(rows, load.written)
+                self._wiper.submit(self._wiped.append, batch)
             load.deadline = self._clock() + STALL_SECONDS
-        if not load.batches:
+        if not (load.batches or load.waiting):
             return True if load.written is None or load.written.query() else None
         return None if self._clock() < load.deadline else False
 
-    def _new_rows(self, batch: Transfer) -> torch.Tensor:
-        return self._slabs.rows(len(batch.blocks), self._pools[batch.pool].block_bytes)
+    def _discard(self, load: _Load) -> None:
+        load.waiting.clear()
+        for batch, opened in load.batches:
+            opened.cancel()
+            opened.add_done_callback(functools.partial(self._wipe, batch))
+
+    def _wipe(self, batch: Transfer, opened: Future[torch.Tensor | None]) -> None:
+        if not (opened.cancelled() or opened.exception()) and (rows := opened.result()) is not None:
+            rows.zero_()
+        self._wiped.append(batch)
+
+    def _new_rows(self, slabs: Slabs, batch: Transfer) -> torch.Tensor:
+        return slabs.rows(len(batch.blocks), self._pools[batch.pool].block_bytes)
 
     def _wipe_after(self, rows: torch.Tensor, copied: Event) -> None:
         self._wiper.submit(copied.synchronize)
@@ -195,23 +231,12 @@ class Mover:
                 rows.fill(0)
 
     def _open(self, batch: Transfer) -> torch.Tensor | None:
-        rows = self._new_rows(batch)
+        rows = self._new_rows(self._load_slabs, batch)
         loaded = self._stores[batch.pool].load(batch.salt, batch.fingerprints, list(rows.numpy()))
         if loaded == len(rows):
             return rows
         rows[:loaded].zero_()
         return None
-
-
-def _discard(load: _Load) -> None:
-    for _, opened in load.batches:
-        if not opened.cancel():
-            opened.add_done_callback(_wipe)
-
-
-def _wipe(opened: Future[torch.Tensor | None]) -> None:
-    if not opened.exception() and (rows := opened.result()) is not None:
-        rows.zero_()
 
 
 def _log_failure(kind: str, done: Future[torch.Tensor | None] | Future[None]) -> bool:
