@@ -8,7 +8,10 @@ import yaml
 from devcluster.setup.cache import CHECKOUT
 from kvseal_operator.cluster.api import path
 from kvseal_operator.manifests.placement import PREFERRED, REQUIRED
+from tests.operator.simulated.node import NAME
 from tests.operator.space import ENGINE, RESTRICTED, SID, Space, until
+
+GPUS = {"resources": {"limits": {"nvidia.com/gpu": 8}}}
 
 
 @pytest.mark.wide
@@ -45,6 +48,45 @@ def test_a_job_pulls_the_engines_image_where_pods_run_or_will(simulated, limits)
     nodes = affinity["nodeAffinity"]
     assert ("nvidia.com/gpu.present" in str(nodes.get(PREFERRED))) == ("cpu" not in limits)
     assert REQUIRED in nodes
+
+
+def job_pod(space, purpose):
+    def jobs():
+        return [job for job in space.list("Job") if f"-{purpose}-" in job["metadata"]["name"]]
+
+    return space.until(jobs)[0]["spec"]["template"]["spec"]
+
+
+def gpus_of(pod):
+    containers = [*pod.get("initContainers", ()), *pod["containers"]]
+    return sum(one["resources"].get("limits", {}).get("nvidia.com/gpu", 0) for one in containers)
+
+
+def test_the_first_job_needs_a_node_with_the_gpus_and_no_later_one_waits_for_any(simulated):
+    simulated.apply(engine=GPUS, rollout={"dryRun": True})
+    assert gpus_of(job_pod(simulated, "measure")) == 8
+    dry_run = job_pod(simulated, "dry-run")
+    same_node = {"key": "metadata.name", "operator": "In", "values": [NAME]}
+    assert gpus_of(dry_run) == 0
+    preferred = dry_run["affinity"]["nodeAffinity"][PREFERRED]
+    assert {"weight": 100, "preference": {"matchFields": [same_node]}} in preferred
+    simulated.ready()
+    simulated.until(lambda: not simulated.list("Job"))
+    simulated.edit(model={"uri": "s3://bucket/blue"})
+    assert gpus_of(job_pod(simulated, "measure")) == 0
+
+
+def test_a_resource_with_no_replicas_is_measured_without_gpus(simulated):
+    simulated.apply(engine=GPUS, replicas=0)
+    assert gpus_of(job_pod(simulated, "measure")) == 0
+
+
+@pytest.mark.wide
+def test_on_a_real_scheduler_the_first_job_pulls_nothing_onto_a_node_with_no_gpu(space):
+    space.apply(engine=GPUS)
+    assert "-measure-" in space.reaches("Reconciling", "Unschedulable")
+    space.edit(engine={"resources": None})
+    space.ready()
 
 
 @pytest.mark.wide

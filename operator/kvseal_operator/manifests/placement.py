@@ -70,7 +70,7 @@ def prefer_serving_nodes(sid: SecureInferenceDeployment, affinity: Object) -> No
     pods = {"matchLabels": {names.NAME: sid.metadata.name}}
     term = {"labelSelector": pods, "topologyKey": "kubernetes.io/hostname"}
     affinity["podAffinity"] = {PREFERRED: [{"weight": 100, "podAffinityTerm": term}]}
-    if _devices(sid) or sid.spec.pod_template.spec.resource_claims:
+    if devices(sid) or sid.spec.pod_template.spec.resource_claims:
         nodes = affinity.get("nodeAffinity", {})
         with_gpus = [
             {"weight": 1, "preference": {"matchExpressions": [{"key": key, "operator": "Exists"}]}}
@@ -80,14 +80,32 @@ def prefer_serving_nodes(sid: SecureInferenceDeployment, affinity: Object) -> No
         affinity["nodeAffinity"] = {PREFERRED: with_gpus} | nodes
 
 
-def _devices(sid: SecureInferenceDeployment) -> list[str]:
+def place_before_any_pod(sid: SecureInferenceDeployment, pod: Object, used: list[str]) -> None:
+    """Place a Job that has no serving pod to follow. `used` are the nodes of the Jobs before it.
+
+    The first asks for the engine's devices, which every scheduler and autoscaler heeds, whatever
+    the nodes' labels. The next may not: beside a mesh's sidecar, the first still holds them.
+    """
+    if used:
+        fields = [{"key": "metadata.name", "operator": "In", "values": [name]} for name in used]
+        same = [{"weight": 100, "preference": {"matchFields": [one]}} for one in fields]
+        nodes = pod["affinity"].setdefault("nodeAffinity", {})
+        nodes[PREFERRED] = [*nodes.get(PREFERRED, ()), *same]
+    elif sid.spec.replicas != 0:
+        resources = [*pod.get("initContainers", ()), *pod["containers"]][0]["resources"]
+        resources["limits"] = resources.get("limits", {}) | devices(sid)
+
+
+def devices(sid: SecureInferenceDeployment) -> Object:
+    """The engine's limits of extended resources, such as GPUs."""
     resources = sid.spec.engine.resources
-    return [name for name in (resources and resources.limits) or () if "/" in name]
+    limits = (resources and resources.limits) or {}
+    return {name: count for name, count in limits.items() if "/" in name}
 
 
 def _device_tolerations(sid: SecureInferenceDeployment) -> list[Object]:
     """Some clusters taint their GPU nodes, and give these only to the pods that ask for a GPU."""
-    return [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in _devices(sid)]
+    return [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in devices(sid)]
 
 
 def _security(theirs: Object, spec: Object, installation: Installation) -> Object:

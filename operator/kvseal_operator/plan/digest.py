@@ -7,7 +7,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.schema import span
 from kvseal_operator.manifests.jobs import IMAGE_PROBE, image_job
 from kvseal_operator.manifests.pod import by_digest
-from kvseal_operator.plan.jobs import Failed, Reported, Running, run_job
+from kvseal_operator.plan.jobs import Failed, Reported, Running, placed, run_job
 from kvseal_operator.plan.observed import containers, name_of
 from kvseal_operator.plan.plan import Plan
 
@@ -28,7 +28,7 @@ def digest_of(plan: Plan, image: str, pod: Object, *, retry: timedelta) -> str |
     by_containerd = probe.get("containerID", "").startswith("containerd://")
     if by_containerd and _repository(image_id) == _repository(image):
         return found[1]
-    job = image_job(plan.sid, by_digest(image, found[1]), plan.installation)
+    job = placed(plan, image_job(plan.sid, by_digest(image, found[1]), plan.installation))
     state = run_job(plan, job, limit=span(plan.sid.spec.rollout.startup_timeout), retry=retry)
     if isinstance(state, Reported):
         return found[1]

@@ -6,7 +6,7 @@ from kvseal_operator.api.schema import span
 from kvseal_operator.api.status import Revision
 from kvseal_operator.manifests.dry_run import ENGINE, dry_run_job
 from kvseal_operator.plan.draft import draft_template, template_digest
-from kvseal_operator.plan.jobs import Failed, Reported, earlier_failure, run_job
+from kvseal_operator.plan.jobs import Failed, Reported, earlier_failure, placed, run_job
 from kvseal_operator.plan.measure import RETRY
 from kvseal_operator.plan.observed import name_of
 from kvseal_operator.plan.plan import Plan
@@ -24,7 +24,7 @@ def passes_dry_run(plan: Plan, draft: Revision) -> bool:
         if mode == "ReadWriteOncePod":
             plan.warn(INCOMPLETE, f"no dry run can mount the claim {claim}, which is {mode}")
             return True
-    job = _job(plan, draft)
+    job = placed(plan, _job(plan, draft))
     limit = span(spec.rollout.startup_timeout)
     # The runtime ends with status 0 and no report when it is told to stop.
     state = run_job(plan, job, limit=limit, retry=RETRY, must_report=ENGINE)

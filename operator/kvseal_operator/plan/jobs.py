@@ -1,10 +1,12 @@
 """Running a Job until it reports, and again if it fails."""
 
+import copy
 import json
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from kvseal_operator.api.names import Object
+from kvseal_operator.manifests import placement
 from kvseal_operator.plan.observed import condition, containers, created, name_of, owners
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.trouble import last_words, trouble
@@ -58,6 +60,15 @@ def run_job(
         plan.wake_at(created(job) + limit)
     plan.children.append(wanted)
     return state
+
+
+def placed(plan: Plan, job: Object) -> Object:
+    """A Job that pulls the engine's image, sent to a node that could serve if none does yet."""
+    if plan.status.revision is None and placement.devices(plan.sid):
+        used = {pod["spec"].get("nodeName") for pod in plan.observed.pods} - {None}
+        job = copy.deepcopy(job)
+        placement.place_before_any_pod(plan.sid, job["spec"]["template"]["spec"], sorted(used))
+    return job
 
 
 def earlier_failure(plan: Plan, reason: str) -> str | None:

@@ -22,7 +22,7 @@ from kvseal_operator.manifests.jobs import measure_job
 from kvseal_operator.manifests.models import Part, part_names
 from kvseal_operator.manifests.pod import by_digest
 from kvseal_operator.plan.digest import DIGEST, digest_of
-from kvseal_operator.plan.jobs import Failed, Reported, Running, earlier_failure, run_job
+from kvseal_operator.plan.jobs import Failed, Reported, Running, earlier_failure, placed, run_job
 from kvseal_operator.plan.observed import name_of
 from kvseal_operator.plan.plan import Plan
 from kvseal_operator.plan.references import claim_advice
@@ -65,7 +65,7 @@ def measure(plan: Plan) -> Measurement | None:
     unknown = [part for part in parts if part.name not in pinned]
     if not unknown and spec.region and (digest := DIGEST.search(image)):
         return measurement(plan, list(pinned.values()), digest[1], None)
-    job = measure_job(plan.sid, unknown, image, plan.installation)
+    job = placed(plan, measure_job(plan.sid, unknown, image, plan.installation))
     state = run_job(plan, job, limit=span(spec.rollout.startup_timeout), retry=RETRY)
 
     if isinstance(state, Reported):
