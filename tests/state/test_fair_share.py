@@ -43,14 +43,29 @@ def test_tenants_start_in_turn_by_their_weights():
 def test_who_has_been_served_more_or_has_more_running_waits():
     fair = fair_share()
     assert order(fair, "aabb") == "abab"
-    fair.charge([(Request("a"), 2 * HORIZON)])
+    fair.charge({"a": 2 * HORIZON})
     assert order(fair, "aabb") == "bbaa"
     assert order(fair_share(), "aabb", running="aa") == "bbaa"
 
 
+def test_a_steps_tokens_are_added_up_by_tenant():
+    assert fair_share().tokens_by_tenant(requests("abaa"), [1, 1, 1, 90]) == {"a": 92, "b": 1}
+
+
+def test_seats_are_counted_as_requests_come_and_go_and_only_those_are_looked_at():
+    looked_at = []
+    fair = FairShare(lambda _: 1, lambda one: looked_at.append(one) or one.tenant, bool)
+    fair.begin([], running := requests("aabc"), busy=True)
+    looked_at.clear()
+    fair.begin([], running, busy=True)
+    gone, running = running[-1], [*running[:-1], came := Request("b")]
+    fair.begin([], running, busy=True)
+    assert (looked_at, fair._seats) == ([came, gone], {"a": 2, "b": 2})
+
+
 def test_a_tenant_saves_nothing_up_while_it_is_away_and_loses_no_debt_by_leaving():
     order(fair := fair_share(), "ab")
-    fair.charge([(Request("a"), 10_000), (Request("b"), 20_000)])
+    fair.charge({"a": 10_000, "b": 20_000})
     assert order(fair, "aacc") == "acac"
     assert order(fair, "aabbcc") == "acacbb"
 
@@ -91,7 +106,7 @@ def test_others_pass_a_request_that_is_too_big_until_they_have_had_as_much():
     assert list(fair.order()) == waiting
     fair.make_room([], seats_full=False, tokens_short=lambda one: one.tokens - 10)
     for served, first in ((999, "a"), (2, "b")):
-        fair.charge([(Request("a"), served)])
+        fair.charge({"a": served})
         fair.begin(waiting, [], busy=True)
         assert next(fair.order()).tenant == first
 

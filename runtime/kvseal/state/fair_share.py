@@ -7,16 +7,19 @@ about to be served. A tenant that finds no room takes it from one that has more 
 a request that is too big for that lets others pass, until they have been served as much as it asks.
 """
 
+import functools
 import heapq
 import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 # How many steps of decoding a running request is counted for in advance.
 HORIZON = 256
+# Each tenant's running requests, the longest first, and its tokens.
+Holdings = tuple[dict[str, list[Any]], Counter[str]]
 
 
 class FairShare:
@@ -31,6 +34,8 @@ class FairShare:
         tenant_of: Callable[[Any], str],
         tokens_of: Callable[[Any], int],
     ) -> None:
+        self.busy = False
+        """Whether the last step was. `begin` may be left out while neither that nor this is."""
         self.contended = False
         """Whether tenants compete in this step. If not, the engine's own order stands."""
         self.tenant_of, self._tokens_of = tenant_of, tokens_of
@@ -39,6 +44,7 @@ class FairShare:
         self._floor = 0.0
         self._weights: dict[str, int] = {}
         self._seats: Counter[str] = Counter()
+        self._seated: list[Any] = []  # the requests that those were counted from
         self._queues: dict[str, list[Any]] = {}
         self._step = 0
         # For each tenant's first request: the step at which it may take room, and the next delay.
@@ -52,7 +58,10 @@ class FairShare:
         if busy:
             for tenant, run in itertools.groupby(waiting, self.tenant_of):
                 queues[tenant] += run
-            self._seats = Counter(map(self.tenant_of, running))
+            self._count_seats(list(running))
+        else:
+            self._seats, self._seated = Counter(), []
+        self.busy = busy
         was_contended, self.contended = self.contended, busy and len({*queues, *self._seats}) > 1
         if self.contended:
             self._step += 1
@@ -68,16 +77,23 @@ class FairShare:
             self._served, self._queues, self._patience, self._too_big = {}, {}, {}, {}
             self._floor = 0.0
 
-    def charge(self, scheduled: Iterable[tuple[Any, int]]) -> None:
-        """Count each request's tokens in the step. Call it only if `contended`."""
-        served, weights, tenant_of = self._served, self._weights, self.tenant_of
-        for request, tokens in scheduled:
-            if (tenant := tenant_of(request)) in weights:
-                served[tenant] += tokens / weights[tenant]
+    def tokens_by_tenant(self, requests: Iterable[Any], tokens: Iterable[int]) -> Counter[str]:
+        """Add up a step's tokens. Most requests have as many as the rest of their tenant's."""
+        totals: Counter[str] = Counter()
+        alike = Counter(zip(map(self.tenant_of, requests), tokens, strict=True))
+        for (tenant, each), count in alike.items():
+            totals[tenant] += each * count
+        return totals
 
-    def standing(self, request: Any) -> float:
-        """How much the request's tenant has had, for its weight. The lowest should go first."""
-        return self._standing(self.tenant_of(request))
+    def charge(self, tokens: Mapping[str, int]) -> None:
+        """Count each tenant's tokens in the step. Call it only if `contended`."""
+        for tenant, weight in self._weights.items():
+            self._served[tenant] += tokens.get(tenant, 0) / weight
+
+    def standings(self, requests: Iterable[Any]) -> Iterator[float]:
+        """How much each one's tenant has had, for its weight. The lowest should go first."""
+        by_tenant = {tenant: self._standing(tenant) for tenant in self._weights}
+        return map(by_tenant.__getitem__, map(self.tenant_of, requests))
 
     def has_had_no_more(self, request: Any, than: Any) -> bool:
         """Whether it is another tenant's, and one that has been served no more than that one."""
@@ -118,14 +134,21 @@ class FairShare:
         `could_start` is whether a request would start now if it had room. One that still does not
         may be held up by its grammar, say. So it waits twice as long before each further try.
         """
+        holdings, weights = functools.cache(lambda: self._holdings(running)), self._weights
+        # Most steps take nothing from anybody, which these show without a search for each tenant.
+        spare = max(((seats - 1) / weights[name] for name, seats in self._seats.items()), default=0)
+        highest = max((self._standing(name, -1) for name in self._seats), default=-math.inf)
         for tenant in sorted(self._queues, key=self._standing):
+            if seats_full and (self._seats[tenant] + 1) / weights[tenant] > spare:
+                continue
             request = self._queues[tenant][0]
             due, delay = self._patience[request]
             if self._step < due or not could_start(request):
                 continue
             victims = self._for_a_seat(request, running) if seats_full else []
             if not seats_full and (short := tokens_short(request)) > 0:
-                victims = self._for_memory(request, short, running)
+                if highest > self._standing(tenant):
+                    victims = self._for_memory(request, short, holdings())
                 if not victims:
                     self._too_big[tenant] = request
             if victims:
@@ -133,6 +156,14 @@ class FairShare:
                 self._patience[request] = self._step + delay, 2 * delay
                 return victims
         return []
+
+    def _count_seats(self, running: list[Any]) -> None:
+        """Look only at those that came or went. Comparing the lists touches no request."""
+        if running != self._seated:
+            before, now = set(self._seated), set(running)
+            self._seats.update(map(self.tenant_of, now - before))
+            self._seats -= Counter(map(self.tenant_of, before - now))
+            self._seated = running
 
     def _catch_up(self, queues: dict[str, list[Any]]) -> None:
         """Lift all who were not waiting to the least served of those who were: none saves up."""
@@ -163,13 +194,16 @@ class FairShare:
         theirs = (one for one in reversed(running) if self.tenant_of(one) == richest)
         return heapq.nsmallest(1, theirs, key=self._tokens_of)
 
-    def _for_memory(self, request: Any, lacking: int, running: Sequence[Any]) -> list[Any]:
-        """The shortest requests of those with most memory, if they would still have more."""
-        tenant = self.tenant_of(request)
+    def _holdings(self, running: Sequence[Any]) -> Holdings:
         held: defaultdict[str, list[Any]] = defaultdict(list)
         for one in sorted(running, key=self._tokens_of, reverse=True):
             held[self.tenant_of(one)].append(one)
-        tokens = Counter({name: sum(map(self._tokens_of, its)) for name, its in held.items()})
+        return held, Counter({name: sum(map(self._tokens_of, its)) for name, its in held.items()})
+
+    def _for_memory(self, request: Any, lacking: int, holdings: Holdings) -> list[Any]:
+        """The shortest requests of those with most memory, if they would still have more."""
+        tenant = self.tenant_of(request)
+        held, tokens = {name: its[:] for name, its in holdings[0].items()}, holdings[1].copy()
         deserved = (tokens[tenant] + self._tokens_of(request)) / self._weights[tenant]
 
         def left(name: str) -> float:

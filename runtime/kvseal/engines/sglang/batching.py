@@ -49,7 +49,7 @@ class Batching:
         """Begin a step. Returns SGLang's plan, or None if no prompt may be read in it."""
         scheduler, fair, chunked = self._scheduler, self._fair, self._scheduler.chunked_req
         busy = bool(chunked or scheduler.waiting_queue)
-        if not (busy or fair.contended or self._supervisor.per_boundary):
+        if not (busy or fair.busy or self._supervisor.per_boundary):
             return plan(running)
         started = [*running.reqs, *filter(None, [chunked])]
         # By arrival, so that one that was retracted goes before the rest of its tenant's.
@@ -170,7 +170,7 @@ class Batching:
         self._read_a_prompt = part.forward_mode.is_extend() and part.decoding_reqs is not part.reqs
         if self._fair.contended:
             tokens = part.extend_lens if self._read_a_prompt else [1] * len(part.reqs)
-            self._fair.charge(zip(part.reqs, tokens, strict=True))
+            self._fair.charge(self._fair.tokens_by_tenant(part.reqs, tokens))
         if self._borrowed:
             self._borrowed, rest = False, self._scheduler.running_batch
             self._scheduler.running_batch = whole = _copy(part)

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
@@ -18,6 +18,7 @@ from kvseal.core.salt import Salt
 from kvseal.engines.contract import FairShare, Supervisor, Ticket
 
 QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+_is_reading = operator.attrgetter("is_prefill_chunk")
 
 
 class Batching:
@@ -25,14 +26,18 @@ class Batching:
         self._scheduler, self._supervisor, self._tickets = scheduler, supervisor, tickets
         tenant_of, tokens_of = map(operator.attrgetter, ("kvseal_tenant", "num_tokens"))
         self._fair = FairShare(supervisor.weight_of, tenant_of, tokens_of)
-        self._step_was_full = False
+        self._step_was_full = self._left_waiting = False
+        self._spare_tokens = 0
         self._yield_adapters: set[str] = set()
+        # The last step's tokens, by request and by tenant, if it was charged.
+        self._charged: tuple[Mapping[str, int], Mapping[str, int]] = {}, {}
 
     def schedule(self, schedule: Callable[[], Any]) -> Any:
         """Have vLLM choose a step, from the requests whose turn it is."""
         scheduler, fair = self._scheduler, self._fair
-        busy = self._step_was_full or bool(scheduler.waiting or scheduler.kv_holding_waiting)
-        if busy or fair.contended:
+        queued = bool(scheduler.waiting or scheduler.kv_holding_waiting)
+        busy = self._step_was_full or (queued and not self._all_can_start())
+        if busy or fair.busy:
             waiting = itertools.chain(scheduler.kv_holding_waiting, scheduler.waiting)
             fair.begin(waiting, scheduler.running, busy=busy)
         if not (fair.contended or self._supervisor.per_boundary):
@@ -40,18 +45,18 @@ class Batching:
         else:
             with self._in_turn():
                 held_back = self._share_fairly() if fair.contended else []
-                others = itertools.filterfalse(self._has_the_turn, scheduler.running)
-                with self._passing_over([*held_back, *others]):
+                if self._supervisor.per_boundary:
+                    held_back += itertools.filterfalse(self._has_the_turn, scheduler.running)
+                with self._passing_over(held_back):
                     output = schedule()
             self._yield_adapters = set()
         if fair.contended:
-            scheduled = output.num_scheduled_tokens
-            fair.charge(
-                zip(map(scheduler.requests.get, scheduled), scheduled.values(), strict=True)
-            )
-        self._step_was_full = (
-            output.total_num_scheduled_tokens >= scheduler.max_num_scheduled_tokens
-        )
+            self._charge(output)
+        elif self._charged[0]:
+            self._charged = {}, {}
+        self._spare_tokens = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
+        self._step_was_full = self._spare_tokens <= 0
+        self._left_waiting = bool(scheduler.waiting)
         return output
 
     def may_start(self, request: Request, is_ready: Callable[[Request], bool]) -> bool:
@@ -65,6 +70,30 @@ class Batching:
             and not self._is_barred(request)
             and self._adapter_fits(request)
         )
+
+    def _all_can_start(self) -> bool:
+        """Whether all who wait have just come, and plainly fit. Their order is then no matter."""
+        scheduler, supervisor = self._scheduler, self._supervisor
+        if self._left_waiting or scheduler.kv_holding_waiting or scheduler.lora_config:
+            return False
+        requests = len(scheduler.running) + len(scheduler.waiting)
+        if requests > scheduler.max_num_active_reqs or supervisor.per_boundary:
+            return False
+        tokens = sum(one.num_tokens for one in scheduler.waiting)
+        blocks = sum(tokens // pool.block_size + requests for pool in supervisor.pools)
+        return bool(tokens <= self._spare_tokens and blocks <= self._free_blocks())
+
+    def _charge(self, output: Any) -> None:
+        """Most steps are the same as the last. A new request could have an old one's id."""
+        if (scheduled := output.num_scheduled_tokens) != self._charged[
+            0
+        ] or output.scheduled_new_reqs:
+            requests = map(self._scheduler.requests.get, scheduled)
+            self._charged = (
+                scheduled.copy(),
+                self._fair.tokens_by_tenant(requests, scheduled.values()),
+            )
+        self._fair.charge(self._charged[1])
 
     def _share_fairly(self) -> list[Request]:
         """Make room, and put the queues in order. Returns those that must sit this step out."""
@@ -81,9 +110,9 @@ class Batching:
             scheduler._preempt_request(victim, time.monotonic())
         # vLLM pre-empts from the end of its list, and spends a step's tokens from the start.
         if self._free_blocks() < len(running):
-            running.sort(key=fair.standing)
+            _sort(running, fair.standings(running))
         elif self._step_was_full:
-            running.sort(key=lambda one: (one.is_prefill_chunk, fair.standing(one)))
+            _sort(running, zip(map(_is_reading, running), fair.standings(running), strict=True))
         if (seats := scheduler.max_num_active_reqs - len(running)) <= 0:
             return []
         holding = set(scheduler.kv_holding_waiting)
@@ -158,6 +187,12 @@ class Batching:
 
     def _salt(self, request: Request) -> Salt:
         return self._tickets[request.request_id].owner.holder.salt
+
+
+def _sort(requests: list[Request], keys: Iterable[Any]) -> None:
+    """A key function would be a Python call for each request."""
+    pairs = sorted(zip(keys, requests, strict=True), key=operator.itemgetter(0))
+    requests[:] = map(operator.itemgetter(1), pairs)
 
 
 def _needs_room(request: Request) -> bool:
