@@ -23,6 +23,7 @@ KINDS = {
     "decode": "decoding",
     "evicting": "each new block evicts one",
     "turnover": "one is replaced",
+    "contended": "every tenant has one waiting",
 }
 
 
@@ -58,8 +59,8 @@ def beside(engine, command, env_at, device):
         yield _beside(
             "the check in a worker", check, "one memcmp of the table with a copy", read, at_most
         )
-    if queued := few.pop("queued", None):
-        on_a_gpu = "the same on a GPU's path, less the driver's calls"
+    for block, queued in few.pop("queued", {}).items():
+        on_a_gpu = f"the same on a GPU's path, less the driver's calls, with blocks of {block}"
         yield _share(on_a_gpu, queued, OURS, at_most=1)
         yield _share("of which in a worker", queued, ["worker"])
     yield _share(name(FEW, "evicting"), few["evicting"], OURS, at_most=1)

@@ -1,5 +1,6 @@
 """The part of `ledger` that runs in the engine's Python. It prints the time that each step took."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -23,6 +24,7 @@ from kvseal.state.kernels import choice
 from tests.vllm.inside import core
 
 PROMPT, BLOCK, TENANTS = 8192, 16, 16
+GPU_BLOCK = 64  # vLLM's default there
 LONGEST = PROMPT + 1024
 STEPS, TURNOVERS = 64, 9
 
@@ -39,18 +41,19 @@ class InstantGpu(devices.Device):
 class Engine:
     """A scheduler, and a block table that is kept from its outputs as a worker's is."""
 
-    def __init__(self, sequences, device):
+    def __init__(self, sequences, device, block=BLOCK):
         # One more row is for the requests that fill the pool.
-        rows, blocks = sequences + 1, (sequences + 1) * (PROMPT + 4 * STEPS) // BLOCK
+        rows, blocks = sequences + 1, (sequences + 1) * (PROMPT + 4 * STEPS) // block
+        self.block = block
         settings = core.config(
             model_config__max_model_len=LONGEST,
-            cache_config__block_size=BLOCK,
+            cache_config__block_size=block,
             scheduler_config__max_num_seqs=rows,
             scheduler_config__async_scheduling=False,
             scheduler_config__max_num_batched_tokens=sequences * PROMPT // 4,
         )
-        self.scheduler = core.scheduler_for(settings, [core.group(block=BLOCK)], blocks, BLOCK)
-        self.table = torch.zeros(rows, LONGEST // BLOCK, dtype=torch.int32, device=device)
+        self.scheduler = core.scheduler_for(settings, [core.group(block=block)], blocks, block)
+        self.table = torch.zeros(rows, LONGEST // block, dtype=torch.int32, device=device)
         self.lengths = np.zeros(rows, dtype=np.int32)
         self.tables = [Table(self.table, self.lengths)]
         # The least that an exact check of the whole table must do: compare it with a copy.
@@ -66,12 +69,13 @@ class Engine:
         while self.scheduler.waiting:
             self.step()
 
-    def add(self, tokens=None, answer=LONGEST):
+    def add(self, tokens=None, answer=LONGEST, tenant=None):
         number = next(self.names)
         # Their lengths differ, so that some take a new block in every step.
-        prompt = [number + 10] * (tokens or PROMPT + number % BLOCK)
-        tenant = str(number // BLOCK % TENANTS)
-        self.scheduler.add_request(core.request(str(number), prompt, tenant, answer, block=BLOCK))
+        prompt = [number + 10] * (tokens or PROMPT + number % self.block)
+        tenant = str(number // BLOCK % TENANTS if tenant is None else tenant)
+        request = core.request(str(number), prompt, tenant, answer, block=self.block)
+        self.scheduler.add_request(request)
 
     def fill_pool(self):
         """As after a while in service: each block that is free is cached for somebody."""
@@ -80,6 +84,17 @@ class Engine:
         ) // BLOCK + 1:
             self.add(min(clean * BLOCK // 2, LONGEST - BLOCK), answer=1)
             self.step()
+
+    @contextlib.contextmanager
+    def queued_up(self):
+        """As under load: every seat is taken, and each tenant has a request that waits."""
+        scheduler = self.scheduler
+        with mock.patch.object(scheduler, "max_num_active_reqs", len(scheduler.running)):
+            for tenant in range(TENANTS):
+                self.add(BLOCK, tenant=tenant)
+            yield
+        waiting = [one.request_id for one in scheduler.waiting]
+        scheduler.finish_requests(waiting, RequestStatus.FINISHED_ABORTED)
 
     def step(self, turnover=False):
         """Returns the seconds that it took in vLLM's own code, and in each of our two parts."""
@@ -113,7 +128,7 @@ class Engine:
         self.guard.check(self.rows, self.tables)
 
     def _follow(self, output):
-        for name in output.finished_req_ids:
+        for name in output.finished_req_ids & self.rows.keys():
             self.free_rows.append(row := self.rows.pop(name))
             self.lengths[row] = 0
         cached = output.scheduled_cached_reqs
@@ -142,6 +157,8 @@ def measure(sequences, device):
     gc.disable()  # vLLM freezes its heap, and a pass over this one would land in any account
     engine = Engine(sequences, device)
     times = {"decode": [engine.step() for _ in range(STEPS)]}
+    with engine.queued_up():
+        times["contended"] = [engine.step() for _ in range(STEPS // 4)]
     engine.fill_pool()
     times["evicting"] = [engine.step() for _ in range(STEPS)]
     times["turnover"] = [engine.step(turnover=True) for _ in range(TURNOVERS)]
@@ -150,11 +167,11 @@ def measure(sequences, device):
     return times
 
 
-def as_on_a_gpu(sequences):
+def as_on_a_gpu(sequences, block):
     sys.path.append(os.environ["TRITON_PACKAGE"])
     gpu = InstantGpu(torch.device("cpu"))
     with mock.patch.object(devices, "at", return_value=gpu), mock.patch.object(choice, "proof"):
-        engine = Engine(sequences, "cpu")
+        engine = Engine(sequences, "cpu", block)
     return [engine.step() for _ in range(STEPS)]
 
 
@@ -163,5 +180,5 @@ if __name__ == "__main__":
     device, *sizes = sys.argv[1:]
     times = [measure(int(sequences), device) for sequences in sizes]
     if device == "cpu":
-        times[0]["queued"] = as_on_a_gpu(int(sizes[0]))
+        times[0]["queued"] = {size: as_on_a_gpu(int(sizes[0]), size) for size in (BLOCK, GPU_BLOCK)}
     print(json.dumps(times))

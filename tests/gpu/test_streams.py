@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import wait
+import time
 from unittest import mock
 
 import pytest
@@ -211,9 +211,10 @@ def test_a_stream_two_steps_deep_seals_as_much_as_a_cpu(monkeypatch, request):
 
 def test_it_seals_far_less_if_a_save_waits_for_later_steps(gpu, monkeypatch):
     def after_every_step(guard, _):
-        last = guard._reader.submit(int)
-        while not wait([last], timeout=0.001).done:
+        last = guard.rank.step
+        while guard._readback._read < last:
             guard.rank.is_stuck.set()
+            time.sleep(0.001)
         return True
 
     monkeypatch.setattr(RankGuard, "vouches_for", after_every_step)

@@ -1,7 +1,6 @@
 """One rank, on each device: what it zeroes, what it finds, and what it tells the scheduler."""
 
 import random
-from concurrent.futures import wait
 from unittest import mock
 
 import numpy as np
@@ -197,7 +196,7 @@ def test_a_save_waits_for_its_own_steps_answer_and_not_for_later_ones(gpu):
         pauses[0].open()
         assert not vouched.result()
         assert rank.acks.sender(0).words[file_acks.STEP] == 1
-    assert not rank.guard._unread[2].done()
+    assert rank.guard._readback._read == 1
     pauses[1].open()
 
 
@@ -207,9 +206,29 @@ def test_no_step_is_confirmed_after_one_whose_answer_could_not_be_read(gpu, monk
     with mock.patch.object(gpu, "download", side_effect=[RuntimeError, np.array([[SOUND]])]):
         for step in (FIRST, plan(2)):
             rank.start(step)
-        wait([rank.guard._reader.submit(int)])
+        assert not rank.guard.vouches_for(2)
+        rank.guard._readback._thread.submit(int).result()
     with pytest.raises(KvsealError, match="did not confirm"):
         rank.acks.collect(1)
+
+
+def test_a_step_after_a_rest_is_read_too(gpu, monkeypatch):
+    monkeypatch.setattr("kvseal.state.readback.LINGER_SECONDS", 0)
+    rank = Rank("cpu")
+    for step in (FIRST, plan(2)):
+        assert rank.step(step) == []
+        rank.guard._readback._thread.submit(int).result()
+
+
+def test_a_table_that_moves_between_two_like_steps_is_checked_where_it_is(rank):
+    rank.table = rank.table.flip(0)
+    rank.tables = [Table(rank.table, rank.lengths)]
+    assert {finding.ticket for finding in rank.step(plan(2))} == {10, 20}
+
+
+def test_a_row_whose_start_moves_on_as_it_grows_may_have_null_blocks_before_it(rank):
+    rank.table[0, 0], rank.table[0, 2], rank.lengths[0] = 0, 5, 3
+    assert rank.step(plan(2, grants={5: ACME}, spans={"a": (1, 3)})) == []
 
 
 def test_pools_on_two_devices_are_refused():

@@ -106,7 +106,7 @@ class BlockLedger:
         foreign: dict[Ticket, list[int]] = {}
         for ticket, blocks in claims:
             owner = ticket.owner
-            boundary = owner.holder.salt.boundary_digest
+            boundary = owner.boundary
             for block in blocks:
                 if owners[block] is owner or block == NULL_BLOCK:
                     continue

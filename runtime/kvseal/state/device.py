@@ -6,6 +6,7 @@ device here, hold its streams back, and count.
 
 import contextlib
 import functools
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -62,6 +63,8 @@ class Device:
 
     def upload(self, numbers: object) -> Tensor:
         """A copy of these whole numbers on the device, for work on the current stream."""
+        if type(numbers) is array:  # of type q. It takes half as long as NumPy.
+            return torch.frombuffer(numbers[:], dtype=torch.int64)
         return torch.from_numpy(np.array(numbers, dtype=np.int64))
 
     def launch(self, kernel: Callable[..., object], *args: object) -> None:

@@ -3,18 +3,16 @@
 `TableGuard` and `SlotGuard` add the check of what the kernels will read, in its two forms.
 """
 
-import logging
+import functools
 import secrets
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
-from kvseal.core.errors import ConfigError, KvsealError
+from kvseal.core.errors import ConfigError
 from kvseal.state import device
 from kvseal.state.acks import AckSender, Count
 from kvseal.state.device import Event
@@ -22,9 +20,8 @@ from kvseal.state.kernels.torch_checks import SOUND, unpack
 from kvseal.state.owners import Numbers, Owners
 from kvseal.state.plan import NOBODY, BlockChanges, Finding, Lease, StepPlan
 from kvseal.state.pools import Pool, spaces_of
+from kvseal.state.readback import Readback
 from kvseal.state.scrubber import Scrubber
-
-log = logging.getLogger(__name__)
 
 AUDIT_SECONDS = 1.0
 
@@ -72,10 +69,7 @@ class RankGuard:
         self._acks = acks
         self._clock = clock
         self._next_audit = dict.fromkeys(self.scrubbers, clock())
-        # Reading a GPU's answer means waiting for it, which the model's thread must never do.
-        self._reader = self.device.threads(1, "kvseal-guard") if self.device.queues else None
-        self._reading, self._is_unreadable = self.device.side_stream(), False
-        self._unread: weakref.WeakValueDictionary[int, Future[None]] = weakref.WeakValueDictionary()
+        self._readback = Readback(self.device) if self.device.queues else None
 
     def begin(self, plan: StepPlan) -> None:
         self._answer, self.answered = _Answer(plan.step), False
@@ -88,11 +82,11 @@ class RankGuard:
     def skip(self) -> None:
         """Confirm the step, which has nothing to check, or no more."""
         self.answered = True
-        if self._reader is None:
-            return self._post(self._answer)
-        posted = self._reader.submit(self._post_once, self.device.mark(), self._answer)
-        self._unread[self._answer.step] = posted
-        return posted.add_done_callback(_log_failure)
+        if self._readback is None:
+            self._post(self._answer)
+        else:
+            post = functools.partial(self._post, self._answer)
+            self._readback.add(self._answer.step, self.device.mark(), post)
 
     def zero_all(self) -> None:
         """Zero every pool, and wait for that: after the warm-up, and when the engine stops."""
@@ -118,9 +112,8 @@ class RankGuard:
 
     def vouches_for(self, step: int) -> bool:
         """Whether no violation can have spoiled what a step computed. It waits for its answer."""
-        if posted := self._unread.get(step):
-            posted.result()
-        return self._acks.is_sound(step)
+        is_read = self._readback is None or self._readback.wait_for(step)
+        return is_read and self._acks.is_sound(step)
 
     def save_ended(self) -> None:
         self._acks.count(Count.SAVES)
@@ -167,16 +160,6 @@ class RankGuard:
             lent.popleft()
         return lent
 
-    def _post_once(self, checked: Event, answer: _Answer) -> None:
-        """Confirming a step confirms all before it, so none is confirmed after one that failed."""
-        if self._is_unreadable:
-            raise KvsealError("an earlier step's check could not be read back")
-        self._is_unreadable = True
-        checked.synchronize()
-        with self._reading():
-            self._post(answer)
-        self._is_unreadable = False
-
     def _post(self, answer: _Answer) -> None:
         if answer.held_data:
             self._witness(
@@ -201,9 +184,3 @@ class RankGuard:
             Finding(ticket, pool, column, block, self._owners_in(pool).of(block))
             for ticket, pool, column, block in last.values()
         ]
-
-
-def _log_failure(answer: Future[None]) -> None:
-    """Say why a step was not confirmed. The supervisor only sees that, and stops the engine."""
-    if error := answer.exception():
-        log.error("a step's check could not be read back", exc_info=error)

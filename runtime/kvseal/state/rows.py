@@ -52,7 +52,7 @@ class BatchRows:
         self.tickets, self._owners = np.full((2, rows), NO_REQUEST, dtype=np.int64)
         self.in_use: Numbers = np.empty(0, dtype=np.int64)
         """The rows that have a request."""
-        self._tables = [Rows(self._owners) for _ in range(tables)]
+        self.by_table = [Rows(self._owners) for _ in range(tables)]
         self._no_spans = (0, 0) * tables
         self._numbers: dict[str, tuple[int, int]] = {}
         self._spans: dict[str, tuple[int, ...]] = {}
@@ -79,9 +79,9 @@ class BatchRows:
             if request_id in placed:
                 spans[placed[request_id]] = span
         self._grown.clear()
-        for index, rows in enumerate(self._tables):
+        for index, rows in enumerate(self.by_table):
             rows.follow(spans, 2 * index, reassigned)
-        return self._tables
+        return self.by_table
 
     def _reassign(self, placed: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
         """Returns the spans of each row that has another request now, or none."""
@@ -100,6 +100,6 @@ class BatchRows:
         self._came_or_went.clear()
         self.in_use = np.fromiter(placed.values(), np.int64, len(placed))
         height = max(placed.values(), default=-1) + 1
-        for rows in self._tables:
+        for rows in self.by_table:
             rows.height = height
         return spans

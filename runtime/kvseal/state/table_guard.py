@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from kvseal.core.errors import ConfigError
 from kvseal.state import device
 from kvseal.state.acks import AckSender
-from kvseal.state.guard import RankGuard
+from kvseal.state.device_tables import DeviceCheck
+from kvseal.state.guard import RankGuard, Stray
 from kvseal.state.kernels import choice
-from kvseal.state.kernels.torch_checks import BlockTable
+from kvseal.state.kernels.torch_checks import BlockCheck
+from kvseal.state.owners import Numbers
 from kvseal.state.plan import StepPlan
 from kvseal.state.pools import NULL_BLOCK, Pool
 from kvseal.state.rows import BatchRows, Rows
@@ -43,7 +45,9 @@ class TableGuard(RankGuard):
         owners = [self._owners_in(pool) for pool in range(len(pools))]
         # vLLM's older runner keeps its tables on the host, even beside a GPU.
         is_queued = bool(pools) and device.at(tables[0].blocks.device).queues
-        self._on_device = choice.checks(owners, self.device) if is_queued else None
+        self._on_device = (
+            DeviceCheck(choice.checks(owners, self.device), self._rows) if is_queued else None
+        )
         self._on_host = [] if is_queued else list(map(HostCheck, owners))
 
     def begin(self, plan: StepPlan) -> None:
@@ -55,11 +59,8 @@ class TableGuard(RankGuard):
         """Point each foreign entry at the null block. `rows` gives each request's row."""
         by_pool = self._rows.rows(rows) if self.specs else []
         if self._on_device and rows:
-            used, pairs = self._rows.in_use, zip(tables, by_pool, strict=False)
-            checked = [BlockTable(t.blocks, min(one.width, t.blocks.size(1))) for t, one in pairs]
-            facts = [(used, one.owners[used], one.starts[used], one.stops[used]) for one in by_pool]
-            answers = self._on_device.confine_blocks(checked, np.array(facts))
-            self._found(functools.partial(self._read, self._rows.tickets[used], answers))
+            launched = self._on_device.confine([table.blocks for table in tables])
+            self._found(functools.partial(self._strays, *launched))
         for pool, one in enumerate(by_pool):
             blocks, lengths = tables[pool]
             strays = self._on_host[pool].confine(blocks, one) if self._on_host else []
@@ -67,6 +68,9 @@ class TableGuard(RankGuard):
                 tickets = self._rows.tickets.tolist()
                 self._found([(tickets[row], pool, at, block) for row, at, block in strays].copy)
         self._checked()
+
+    def _strays(self, tickets: Numbers, check: BlockCheck, launched: torch.Tensor) -> list[Stray]:
+        return self._read(tickets, check.answers(launched))
 
 
 def _cut_short(lengths: NDArray[np.int32], rows: Rows) -> list[At]:

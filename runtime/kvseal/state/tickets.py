@@ -21,6 +21,11 @@ class Owner:
     zeroing: int = 0
     tickets: int = 0
     saving: int = 0
+    boundary: str = field(init=False)
+    """Its digest."""
+
+    def __post_init__(self) -> None:
+        self.boundary = self.holder.salt.boundary_digest
 
     @property
     def held(self) -> int:
@@ -49,4 +54,4 @@ class Ticket:
 
     @property
     def boundary(self) -> str:
-        return self.owner.holder.salt.boundary_digest
+        return self.owner.boundary

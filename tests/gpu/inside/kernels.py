@@ -70,7 +70,7 @@ def test_blocks_are_zeroed_and_copied_as_in_torch_and_no_other_byte_changes(gpu,
     assert results[1][2].tolist() == [1, 0, 1, 0]
 
 
-@pytest.mark.parametrize(("seed", "columns"), enumerate([7, 40, 2048, 4100], start=1))
+@pytest.mark.parametrize(("seed", "columns"), [(1, 7), (2, 40), (3, 2048), (4, 4100)])
 def test_tables_are_checked_as_in_torch(gpu, seed, columns):
     proof.prove_checks(triton_checks.Checks, gpu, seed, columns)
 

@@ -208,7 +208,7 @@ def test_with_the_hooks_it_does_not_and_that_request_alone_is_stopped(gpu):
     guard = engine.worker._kvseal.guard
     assert all(
         "triton" in type(one).__module__
-        for one in (guard._on_device, guard.scrubbers["kv"]._zeroer)
+        for one in (guard._on_device.checks, guard.scrubbers["kv"]._zeroer)
     )
 
     assert engine.holding(SECRET[:1])

@@ -4,7 +4,7 @@ A check's answer stays on the device, so nothing here waits. It is one number fo
 `SOUND`, or a stray entry, which `unpack` reads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,18 @@ class SlotTable(NamedTuple):
     block_size: int
 
 
+class BlockCheck(NamedTuple):
+    """A check of some tables, which can be launched step after step."""
+
+    facts: Numbers
+    """They may be changed in between."""
+    launch: Callable[[], Tensor]
+
+    def answers(self, launched: Tensor) -> Tensor:
+        pools, _, requests = self.facts.shape
+        return launched.view(-1)[launched.numel() - pools * requests :].view(pools, requests)
+
+
 class Checks:
     def __init__(self, by_pool: Sequence[Owners], device: Device) -> None:
         self.device, self.owners = device, DeviceOwners(by_pool, device)
@@ -50,9 +62,16 @@ class Checks:
 
         For each pool, `facts` has the requests' rows, owners, starts and stops.
         """
-        changes, on_device, answers = self._upload(facts, facts[:, 0].shape)
-        self.device.launch(self._confine_blocks, changes, tables, on_device, answers)
-        return answers
+        check = self.prepare_blocks(tables, facts)
+        return check.answers(check.launch())
+
+    def prepare_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> BlockCheck:
+        def launch() -> Tensor:
+            changes, on_device, answers = self._upload(facts, facts[:, 0].shape)
+            self.device.launch(self._confine_blocks, changes, tables, on_device, answers)
+            return answers
+
+        return BlockCheck(facts, launch)
 
     def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
         """Answers, for each pool, with the first stray in each row, and then in each's new tokens.

@@ -8,8 +8,8 @@ after the proof:
 """
 
 import functools
-import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from kvseal.state.device import Numbers
 from kvseal.state.kernels import torch_checks
-from kvseal.state.kernels.torch_checks import SOUND, BlockTable, SlotTable
+from kvseal.state.kernels.torch_checks import SOUND, BlockCheck, BlockTable, SlotTable
 
 TILE, WARPS = tl.constexpr(2048), 8
 NONE = tl.constexpr((1 << 63) - 1)
@@ -29,11 +29,11 @@ ARGUMENTS = ["work", "start", "requests", "pools"]
 
 
 class Checks(torch_checks.Checks):
-    def confine_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> Tensor:
+    def prepare_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> BlockCheck:
         if not all(self._is_plain(table.entries, torch.int32) for table in tables):
-            return super().confine_blocks(tables, facts)
+            return super().prepare_blocks(tables, facts)
         headers = [(*self._header(at, one.entries), one.width) for at, one in enumerate(tables)]
-        return self._launch(confine_blocks, headers, facts, (len(tables), facts.shape[2]))
+        return BlockCheck(*self._prepare(confine_blocks, headers, facts, facts[:, 0].size))
 
     def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
         headers = []
@@ -44,7 +44,9 @@ class Checks(torch_checks.Checks):
                 return super().confine_slots(tables, facts)
             more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide
             headers.append((*self._header(pool, entries), *more))
-        return self._launch(confine_slots, headers, facts, (len(tables), 2, facts.shape[2]))
+        answers = facts[:, :2]
+        _, launch = self._prepare(confine_slots, headers, facts, answers.size)
+        return launch()[-answers.size :].view(answers.shape)
 
     def _is_plain(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         """Whether a kernel may be given its bare address. Any other tensor is left to torch."""
@@ -56,18 +58,27 @@ class Checks(torch_checks.Checks):
         by_block = self.owners.by_pool[pool]
         return entries.data_ptr(), entries.stride(0), by_block.data_ptr(), by_block.numel()
 
-    def _launch(
-        self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, shape: tuple[int, ...]
-    ) -> Tensor:
-        changes, (pools, _, requests) = self.owners.take_changes(), facts.shape
-        first, answers = [*changes, *sum(headers, ())], math.prod(shape)
-        work = self.device.upload(np.concatenate([first, facts.ravel(), np.full(answers, SOUND)]))
-        if count := len(changes) // 2:
-            grid = (-(-count // TILE.value),)
-            self.device.launch(assign[grid], self.owners.whole, work, count)
+    def _prepare(
+        self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, answers: int
+    ) -> tuple[Numbers, Callable[[], Tensor]]:
+        """The facts as the kernel will be told them, and what launches it."""
+        (pools, _, requests), told = facts.shape, array("q", sum(headers, ()))
+        start = len(told)
+        told.frombytes(facts.astype(np.int64, copy=False).tobytes())
+        told += array("q", [SOUND]) * answers
         check = functools.partial(kernel[requests, pools], num_warps=WARPS)
-        self.device.launch(check, work, len(changes), requests, pools)
-        return work[-answers:].view(shape)
+        assign_few, tile, device, owners = assign[(1,)], TILE.value, self.device, self.owners
+
+        def launch() -> Tensor:
+            changes = owners.take_changes()
+            work = device.upload(array("q", changes) + told)
+            if count := len(changes) // 2:
+                assign_all = assign_few if count <= tile else assign[(-(-count // tile),)]
+                device.launch(assign_all, owners.whole, work, count)
+            device.launch(check, work, len(changes), requests, pools)
+            return work
+
+        return np.frombuffer(told, np.int64, facts.size, 8 * start).reshape(facts.shape), launch
 
 
 @triton.jit(do_not_specialize=["owners", "changes", "count"])
