@@ -1,6 +1,7 @@
 """The commands and manifests of the manual's start and task pages, run as they stand there.
 
-The stand-in takes the place of the engine and its model. tests/upgrade runs the upgrade.
+The stand-in takes the place of the engine and its model. tests/upgrade runs the upgrade, and the
+bill, which needs a real engine's counts.
 """
 
 import base64
@@ -54,12 +55,10 @@ def test_the_first_resource_serves_the_keys_that_the_page_made(chat, acme):
     assert chat.refusal("acme") == 401
 
 
-def test_usage_and_a_bill_name_the_tenant_and_its_label(chat, acme, run):
+def test_usage_is_shown_by_the_tenants_name(chat, acme, run):
     chat.ask(headers=acme)
-    top, bill = blocks("tenants.md")["What each tenant uses"]
+    top, _ = blocks("tenants.md")["What each tenant uses"]
     assert "acme" in run(top)
-    (named,) = json.loads(run("kubectl kvseal tenants chat acme -o json"))
-    assert until(lambda: json.loads(run(bill))).keys() == {named["label"]}
 
 
 def test_the_metrics_and_the_access_log_can_be_read(chat, acme, run):
@@ -78,10 +77,10 @@ def test_the_clusters_own_keys_make_a_secret_for_tokens(chat, run):
 
 
 def test_the_day_to_day_commands_each_take_effect(chat, run):
-    before, pods = chat.status["keyId"], chat.lifetimes()
+    key, revision = chat.status["keyId"], chat.revision
     run(scripts("operations.md")["Operations"])
     assert chat.ended_purge(reason="ticket 4127")["outcome"] in ("Verified", "NothingMatched")
-    until(lambda: chat.status["keyId"] != before and not chat.lifetimes().keys() & pods)
+    until(lambda: chat.status["keyId"] != key and chat.revision != revision)
     assert not chat.ready()["cache"]["enabled"]
 
 

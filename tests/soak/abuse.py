@@ -27,7 +27,7 @@ ASK = {"model": "chat", "prompt": "red green", "max_tokens": 1}
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: chat\r\n"
 PLAIN_SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 2}
 EXPLOSIVE_SCHEMAS = (
-    PLAIN_SCHEMA | {"minItems": 100_000_000},
+    {"type": "array", "minItems": 100_000_000},
     {"type": "string", "pattern": "(" * 30_000 + "a" + ")" * 30_000},
 )
 

@@ -83,6 +83,16 @@ def answers(seen):
             yield request.began, f"requests {other.id} and {request.id} got different answers"
 
 
+def telling_answers(seen):
+    """How many differ from one to a prompt with the same last block, as after a wrong hit."""
+    first, count = {}, 0
+    for request, revision in _served(seen):
+        if revision and request.logprob is not None:
+            other = first.setdefault((revision, request.tokens[-seen.setup.block :]), request)
+            count += abs(request.logprob - other.logprob) >= seen.setup.tolerance
+    return count
+
+
 def secrets(seen):
     for (source, kind), (at, around) in list(seen.disclosed.items()):
         yield at, f"a tenant's {kind} is in the {source}: {around!r}"

@@ -68,6 +68,6 @@ SETUPS = {
         ),
         _write_hybrid,
         block=128,
-        tolerance=0.08,
+        tolerance=0.04,
     ),
 }

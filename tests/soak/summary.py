@@ -18,6 +18,7 @@ def figures(seen):
         "Streams aborted": sum(one.aborted for one in requests),
         "Requests with a hit": sum(bool(one.cached) for one in requests),
         "Misses on what another tenant had just sent": checks.temptations(seen),
+        "Answers that show what came before the last block": checks.telling_answers(seen),
         "Prompt tokens found in the engine": seen.total(TOKENS.format("engine")),
         "Prompt tokens found in the store": seen.total(TOKENS.format("store")),
         "Prompt tokens computed": seen.total(TOKENS.format("none")),

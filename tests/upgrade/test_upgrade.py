@@ -1,5 +1,7 @@
 """From the last release to this checkout, by the manual's steps, with a real engine and store."""
 
+import json
+
 import pytest
 
 from devcluster import images
@@ -7,9 +9,9 @@ from devcluster.client import OPERATOR_NAMESPACE
 from devcluster.cluster import dev_cluster, registry_of
 from devcluster.node.images import push
 from devcluster.setup.released import RELEASED
-from tests.e2e.tenants import saved, traffic, until, warmed
+from tests.e2e.tenants import new_prompt, saved, traffic, until, warmed
 from tests.e2e.tiny import TinySteps
-from tests.support.manual import scripts, shell
+from tests.support.manual import blocks, scripts, shell
 
 pytestmark = [pytest.mark.cluster, pytest.mark.wide, pytest.mark.timeout(1500)]
 pytestmark += [pytest.mark.xdist_group("upgrade")]
@@ -71,15 +73,20 @@ def test_an_old_pod_obeys_the_new_operator(steps, run):
     assert steps.lifetime() == before
 
 
-def test_after_a_restart_the_new_pod_opens_what_the_old_one_stored(steps, run):
-    (acme, zephyr), old = steps.tenants(), steps.pod()["metadata"]["name"]
-    prompt = warmed(acme)
+def test_a_restart_brings_the_new_runtime_and_purges_what_the_old_one_stored(steps, run):
+    (acme, zephyr), old = steps.tenants(), steps.ready()["revision"]["id"]
     assert saved(steps, acme)
     with traffic(zephyr):
         run(RESTART)
-        steps.cluster.kubectl("wait", f"pod/{old}", "--for=delete", "--timeout=10m")
-        until(lambda: not steps.ready().get("outdatedPods"))
-    assert runtime_of(steps) == images.KVSEAL
-    assert not zephyr.ask(prompt).cached_tokens
-    assert acme.ask(prompt).cached_tokens
-    assert steps.metric("kvseal_prompt_tokens_total", tier="store")
+        assert steps.purge_of(old)["status"]["outcome"] == "Verified"
+    assert (runtime_of(steps), steps.ready().get("outdatedPods", [])) == (images.KVSEAL, [])
+    assert not steps.entries(old)
+    assert not zephyr.ask(warmed(acme)).cached_tokens
+
+
+def test_the_new_pods_log_gives_each_tenants_bill(steps, run):
+    _, bill = blocks("tenants.md")["What each tenant uses"]
+    label = json.loads(run("kubectl kvseal tenants chat acme -o json"))[0]["label"]
+    before = json.loads(run(bill))[label]
+    asked = steps.tenants()[0].ask(new_prompt()).prompt_tokens
+    until(lambda: json.loads(run(bill))[label] > before + asked)
