@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from kvseal_operator.api.crds import crds, schema_of
 from kvseal_operator.api.names import API_VERSION, Object
 from kvseal_operator.api.refused_fields import refusal_of
+from kvseal_operator.api.schema import DEFAULT_IS
 
 INTRODUCTION = f"""# Resource reference
 
@@ -52,6 +53,8 @@ def _fields(schema: Object, prefix: str = "") -> Iterator[tuple[str, Object, boo
 
 
 def _default(field: Object) -> str:
+    if described := field.get("description", "").partition(DEFAULT_IS)[2]:
+        return str(described.removesuffix("."))
     value = field.get("default", {})
     return "" if value == {} else f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
@@ -67,4 +70,5 @@ def _type(field: Object) -> str:
 def _meaning(field: Object) -> str:
     rules = [rule.get("message", "") for rule in field.get("x-kubernetes-validations", ())]
     choices = [f"S{rule[1:]}." for rule in rules if rule.startswith("set ")]
-    return " ".join([*field.get("description", "").split(), *choices]).replace("|", "\\|")
+    words = field.get("description", "").partition(DEFAULT_IS)[0].split()
+    return " ".join([*words, *choices]).replace("|", "\\|")

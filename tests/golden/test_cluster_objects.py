@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from kvseal import Keyring
+from kvseal_operator.api.crds import crds, schema_of
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan.decide import decide
@@ -29,6 +30,23 @@ def test_stored_resources_open_whole():
     for model, stored in ((SecureInferenceDeployment, STORED), *((CachePurge, p) for p in PURGES)):
         opened = model.model_validate(stored).dump()
         assert holds(opened, {"spec": stored["spec"], "status": stored["status"]})
+
+
+def defaulted(value, schema):
+    """As the API server reads it from storage."""
+    if isinstance(value, list):
+        return [defaulted(one, schema["items"]) for one in value]
+    if not isinstance(value, dict):
+        return value
+    fields, others = schema.get("properties", {}), schema.get("additionalProperties", {})
+    given = {name: one["default"] for name, one in fields.items() if "default" in one} | value
+    return {name: defaulted(one, fields.get(name, others)) for name, one in given.items()}
+
+
+def test_the_new_definition_adds_no_field_that_the_earlier_operator_would_refuse():
+    tenant = {"blocked": False, "cache": True}
+    spec = STORED["spec"] | {"tenants": {"acme": tenant}}
+    assert defaulted(spec, schema_of(crds()[0])["properties"]["spec"]) == spec
 
 
 def test_a_later_operator_keeps_the_revision_the_pods_the_keys_and_the_policy():

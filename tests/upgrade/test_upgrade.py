@@ -16,7 +16,8 @@ from tests.support.manual import blocks, scripts, shell
 pytestmark = [pytest.mark.cluster, pytest.mark.wide, pytest.mark.timeout(1500)]
 pytestmark += [pytest.mark.xdist_group("upgrade")]
 
-UPGRADE, RESTART = scripts("install.md")["Upgrade"].splitlines()
+UPGRADE, RESTART, ROLL_BACK = scripts("install.md")["Upgrade"].splitlines()
+UPGRADE = UPGRADE.replace("NEW", images.KVSEAL.rpartition(":")[2])
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +52,13 @@ def test_the_charts_upgrade_restarts_no_pod_and_keeps_its_cache(steps, run):
     (acme, zephyr), before, revision = steps.tenants(), steps.lifetime(), steps.ready()["revision"]
     prompt = warmed(acme)
     with traffic(zephyr):
-        run(UPGRADE.replace("NEW", images.KVSEAL.rpartition(":")[2]))
+        run(UPGRADE)
         assert until(lambda: steps.ready().get("outdatedPods")) == [before[0]]
         assert before[0] in run("kubectl kvseal status chat")
     assert (steps.lifetime(), runtime_of(steps)) == (before, images.RELEASED)
     assert steps.ready()["revision"]["id"] == revision["id"]
     assert acme.ask(prompt).cached_tokens
+    assert not steps.cluster.get("events", "--field-selector=reason=InvalidSpec")["items"]
 
 
 def test_an_old_pod_obeys_the_new_operator(steps, run):
@@ -71,6 +73,19 @@ def test_an_old_pod_obeys_the_new_operator(steps, run):
     assert "Verified" in run("kubectl kvseal purge chat --tenant acme --reason drill --wait")
     assert not acme.ask(prompt).cached_tokens
     assert steps.lifetime() == before
+
+
+def test_the_upgrade_can_be_taken_back_and_made_again(steps, run):
+    (acme, zephyr), before = steps.tenants(), steps.lifetime()
+    with traffic(zephyr):
+        run(ROLL_BACK)
+        until(lambda: not steps.ready().get("outdatedPods"))
+        prompt = warmed(acme)
+        run("kubectl kvseal rotate chat --wait")
+        run(UPGRADE)
+        until(lambda: steps.ready().get("outdatedPods"))
+    assert steps.lifetime() == before
+    assert acme.ask(prompt).cached_tokens
 
 
 def test_a_restart_brings_the_new_runtime_and_purges_what_the_old_one_stored(steps, run):

@@ -70,7 +70,7 @@ spec:
             properties:
               replicas:
                 default: 1
-                description: How many pods serve. An autoscaler drives it through `/scale`.
+                description: How many replicas serve. An autoscaler drives it through `/scale`.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
@@ -115,8 +115,8 @@ spec:
                     x-kubernetes-validations:
                     - message: must be 64 lower-case hex digits, as `kvseal fingerprint` prints
                       rule: self.matches(r'^([0-9a-f]{64})$')
-                    description: The same for the tokenizer. With every hash and an image digest, only
-                      a branch is fetched.
+                    description: The same for the tokenizer. With all hashes and a digest, a Job only
+                      resolves the branch.
                   adapters:
                     description: LoRA adapters, measured like weights.
                     items:
@@ -302,9 +302,8 @@ spec:
                     maxItems: 128
                     type: array
                   nodes:
-                    default: 1
                     description: Pods in a replica. `args` give the parallelism of them all; `resources`
-                      are each one's.
+                      are each one's. The default is `1`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1055,9 +1054,8 @@ spec:
                       type: string
                       description: A narrower scope than `cache.scope`. A wider one has no effect.
                     weight:
-                      default: 1
                       description: Its share of a busy engine's tokens, beside the weights of the other
-                        tenants that wait.
+                        tenants that wait. The default is `1`.
                       maximum: 2147483647
                       minimum: 1
                       type: integer
@@ -1245,16 +1243,14 @@ spec:
                     description: A tenant's requests in flight on each replica (2048). More get 429. No
                       pod restarts.
                   routing:
-                    default: Affinity
                     description: '`Affinity` serves each conversation where its cache is; `None`, where
-                      a request arrives.'
+                      a request arrives. The default is `Affinity`.'
                     enum:
                     - Affinity
                     - None
                     type: string
                 type: object
                 description: The container that stands in front of the engine.
-                default: {}
               region:
                 maxLength: 63
                 type: string
@@ -2002,9 +1998,8 @@ spec:
                     description: Hold a new revision at one pod until it is promoted.
                     type: boolean
                   dryRun:
-                    default: true
                     description: Have the engine judge its flags and the model's config in a Job, before
-                      any pod starts.
+                      any pod starts. The default is `true`.
                     type: boolean
                 type: object
                 description: How one revision replaces another.

@@ -10,7 +10,16 @@ from kvseal.engines.supported import BY_NAME
 from kvseal_operator.api import refused_fields
 from kvseal_operator.api.refusals import FLAGS, VARIABLES
 from kvseal_operator.api.refused_fields import refusing
-from kvseal_operator.api.schema import Flag, Model, ObjectName, Passed, Rule, exactly_one, matching
+from kvseal_operator.api.schema import (
+    ADDED,
+    Flag,
+    Model,
+    ObjectName,
+    Passed,
+    Rule,
+    exactly_one,
+    matching,
+)
 
 IMAGE = r"[a-z0-9][A-Za-z0-9._:/-]*(@sha256:[0-9a-f]{64})?"
 QUANTITY = r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$"
@@ -155,7 +164,7 @@ class Engine(Model):
         default_factory=list, max_length=128
     )
     """More environment for the engine."""
-    nodes: Annotated[StrictInt, Field(ge=1, le=MOST_NODES)] = 1
+    nodes: Annotated[StrictInt, Field(ge=1, le=MOST_NODES), ADDED] = 1
     """Pods in a replica. `args` give the parallelism of them all; `resources` are each one's."""
     resources: EngineResources | None = None
     """The engine's requests and limits, GPUs included. /dev/shm counts against its memory."""

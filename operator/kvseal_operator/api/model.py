@@ -53,7 +53,7 @@ class ModelSpec(Model):
     weights_sha256: Sha256 | None = None
     """If set, weights that measure otherwise stall the rollout."""
     tokenizer_sha256: Sha256 | None = None
-    """The same for the tokenizer. With every hash and an image digest, only a branch is fetched."""
+    """The same for the tokenizer. With all hashes and a digest, a Job only resolves the branch."""
     adapters: Annotated[list[Adapter], Field(max_length=16), UNIQUE_NAMES] = Field(
         default_factory=list
     )

@@ -1,5 +1,6 @@
 """What the resources are made of. A rule is stated for the API server and for Python at once."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -127,6 +128,16 @@ def problems(error: ValidationError) -> list[str]:
     return [f"{field_path(problem['loc'])}: {problem['msg']}" for problem in error.errors()]
 
 
+def _describe_default(schema: Object) -> None:
+    default = schema.pop("default")
+    shown = default if isinstance(default, str) else json.dumps(default)
+    schema["description"] += f"{DEFAULT_IS}`{shown}`."
+
+
+DEFAULT_IS = " The default is "
+# For a field with a default that a released operator lacks. During an upgrade the API server would
+# add it to every resource, and that operator would refuse them all. So only the operator fills it.
+ADDED = Field(json_schema_extra=_describe_default)
 Duration = Annotated[str, Field(max_length=24)]
 Count = Annotated[int, Field(strict=True, ge=0, le=2**31 - 1)]
 CountOrShare = Count | Annotated[str, Field(pattern="^[0-9]{1,3}%$", max_length=4)]

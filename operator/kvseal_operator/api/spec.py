@@ -12,6 +12,7 @@ from kvseal_operator.api.model import ModelSpec
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.placement import DisruptionBudget, NetworkPolicy, PodTemplate
 from kvseal_operator.api.schema import (
+    ADDED,
     Count,
     CountOrShare,
     Duration,
@@ -101,7 +102,7 @@ class Tenant(Model):
     """The kill switch, for this tenant."""
     scope: Scope | None = None
     """A narrower scope than `cache.scope`. A wider one has no effect."""
-    weight: Positive = 1
+    weight: Annotated[Positive, ADDED] = 1
     """Its share of a busy engine's tokens, beside the weights of the other tenants that wait."""
     max_requests: Positive | None = None
     """Its requests in flight on each replica, in place of `gate.maxTenantRequests`."""
@@ -127,7 +128,7 @@ class Gate(Model):
     """Fields of a newer engine to pass on unread. One that would undo a promise stays refused."""
     max_tenant_requests: Positive | None = None
     """A tenant's requests in flight on each replica (2048). More get 429. No pod restarts."""
-    routing: Literal["Affinity", "None"] = "Affinity"
+    routing: Annotated[Literal["Affinity", "None"], ADDED] = "Affinity"
     """`Affinity` serves each conversation where its cache is; `None`, where a request arrives."""
 
     def chosen(self) -> Object:
@@ -146,7 +147,7 @@ class Rollout(Model):
     """How long a pod that is being replaced may take to finish its requests."""
     canary: Flag = False
     """Hold a new revision at one pod until it is promoted."""
-    dry_run: Flag = True
+    dry_run: Annotated[Flag, ADDED] = True
     """Have the engine judge its flags and the model's config in a Job, before any pod starts."""
 
 
@@ -164,7 +165,7 @@ _NAMED = Rule("a tenant's name must not be empty", "!('' in self)", lambda names
 
 class Spec(Model):
     replicas: Count = 1
-    """How many pods serve. An autoscaler drives it through `/scale`."""
+    """How many replicas serve. An autoscaler drives it through `/scale`."""
     model: ModelSpec
     """The model, which is measured before any pod serves it."""
     engine: Engine
