@@ -1,6 +1,7 @@
-"""What SGLang's real decode steps cost with the guard on a simulated GPU."""
+"""What SGLang's real steps cost with the guard on a simulated GPU."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import pytest
@@ -8,9 +9,13 @@ import pytest
 from kvseal.engines.contract import SlotGuard
 from kvseal.engines.sglang import pool
 from kvseal.engines.sglang.free_list import FreeList
+from kvseal.engines.sglang.host_pages import HostPages, _slots_of
+from kvseal.engines.sglang.offload.host_pool import HostPool
 from kvseal.engines.sglang.tracker import STOPPED
 from tests.gpu.simulated import SimulatedGpu
+from tests.sglang.inside.checks import after, in_row
 from tests.sglang.inside.core import tokens
+from tests.sglang.inside.tree import retracting
 
 STEPS = 12
 
@@ -32,6 +37,20 @@ def on_a_gpu(core):
     assert core.held() == set()
 
 
+def counted_step(core, gpu):
+    def is_on_host(tensor):
+        """The batch's lengths, and the numbers of HiCache's pages in host memory."""
+        reader = sys._getframe(2)
+        is_lengths = tensor is getattr(reader.f_locals.get("batch"), "seq_lens_cpu", None)
+        if not (on_host := is_lengths or reader.f_code is HostPool.pages.__code__):
+            print(f"read by {reader.f_code.co_qualname} for {reader.f_back.f_code.co_qualname}")
+        return on_host
+
+    with gpu.watched(is_on_host) as counts:
+        core.step()
+    return dict(counts)
+
+
 def decode_in_a_full_pool(core):
     """The counts of each step. Requests take pages in them, for which others are evicted."""
     with on_a_gpu(core) as gpu:
@@ -41,15 +60,8 @@ def decode_in_a_full_pool(core):
         for number in range(3):
             core.add(str(number), tokens(5 + number), str(number), max_tokens=2 * STEPS)
         core.step(5)
-        cached, spent = core.held(), []
-
-        def is_on_host(tensor):
-            return tensor is core.scheduler.running_batch.seq_lens_cpu
-
-        for _ in range(STEPS):
-            with gpu.watched(is_on_host) as counts:
-                core.step()
-            spent.append(dict(counts))
+        cached = core.held()
+        spent = [counted_step(core, gpu) for _ in range(STEPS)]
         assert cached - core.held(), "nothing was evicted"
         core.drain()
         assert all(map(core.is_sound, "012"))
@@ -64,8 +76,59 @@ def test_a_decode_step_makes_the_host_wait_for_nothing(core):
 
 
 def test_it_would_wait_if_the_pages_were_read_from_the_device(core):
-    with mock.patch.object(FreeList, "only_take", return_value=[]):
+    with mock.patch.object(FreeList, "only_take", lambda own, ask=FreeList.only_take: ask(own)[:0]):
         assert any(step.get("waits") for step in decode_in_a_full_pool(core))
+
+
+@pytest.mark.having("drafts")
+def test_nor_does_a_step_that_speculates_and_takes_pages(kind):
+    with on_a_gpu(kind) as gpu:
+        for number in range(4):
+            kind.run(f"cached {number}", tokens(3 * kind.grain), "victim")
+        for number in range(2):
+            kind.add(str(number), tokens(kind.page - 14 + 3 * number), str(number), max_tokens=80)
+        kind.step(4)
+        before = kind.requests["0"].kv.kv_allocated_len
+        spent = [counted_step(kind, gpu) for _ in range(STEPS)]
+        assert kind.requests["0"].kv.kv_allocated_len // kind.page > before // kind.page
+        assert len(kind.sent["0"]) > 2 * STEPS, "no guess was right"
+        kind.drain()
+        assert all(map(kind.is_sound, "01"))
+    assert [step.get("waits") for step in spent] == [None] * STEPS
+    assert {step["launches"] for step in spent} <= {1, 2}
+
+
+def waits_as_requests_come_and_go(core, size):
+    """They hit, share a prompt, take two chunks, end, are aborted, and are retracted."""
+    shared, waits = tokens(size + 3), 0
+    with on_a_gpu(core) as gpu, retracting():
+        for name in ("first", "twin"):
+            core.add(name, shared + tokens(2), max_tokens=6)
+        core.add("aborted", tokens(5), "other", max_tokens=size)
+        for step in range(40):
+            if step == 4:
+                core.add("hit", shared + tokens(size + 1), max_tokens=4)
+                core.abort("aborted")
+            waits += counted_step(core, gpu).get("waits", 0)
+        assert all(map(core.is_sound, ("first", "twin", "hit")))
+        assert core.requests["hit"].cached_tokens >= size
+        assert any(one.retraction_count for one in core.requests.values())
+    return waits
+
+
+def test_nor_does_a_step_in_which_a_request_starts_or_ends(core):
+    assert waits_as_requests_come_and_go(core, 32) == 0
+
+
+@pytest.mark.having("bigrams")
+def test_nor_does_one_with_a_draft_and_a_store(kind):
+    mixes = kind.scheduler.is_mixed_chunk  # such a step takes pages twice
+    assert waits_as_requests_come_and_go(kind, 64) == 0 or mixes
+
+
+def test_it_would_wait_if_the_host_did_not_follow_the_rows(core):
+    with mock.patch.object(HostPages, "of_node", lambda own, node: own._read(_slots_of(node))):
+        assert waits_as_requests_come_and_go(core, 32)
 
 
 def test_the_hosts_copy_follows_a_free_list_that_something_else_has_changed(core):
@@ -87,3 +150,15 @@ def test_a_copy_that_is_wrong_stops_the_request_and_gives_it_nothing(core):
     core.drain()
     assert core.endings["reader"] == STOPPED
     assert not core.read["reader"] & set(theirs)
+
+
+@pytest.mark.faults
+def test_a_chunk_that_the_host_takes_for_sound_leaves_the_tree_when_its_check_is_read(core):
+    core.run("victim", theirs := tokens(9), "victim")
+    core.scheduler.supervisor.violated = False
+    with after("prepare_for_extend", in_row(4)(core.slot_of(theirs[0]))):
+        core.add("reader", own := tokens(80))
+        core.drain()
+    assert core.endings["reader"] == STOPPED
+    assert not core.held() & set(own)
+    assert core.run("again", own) == 0

@@ -1,7 +1,7 @@
 """Follows one of SGLang's allocators by how the ends of its free list change.
 
 The list is on the device, where each read is a wait, so a copy of it is kept on the host. Ids are
-read only when they are given back, and not even then if the tree has them. The copy is never
+read only when they are given back, and not even then if the host knows them. The copy is never
 trusted: a request is granted what the copy says, and the device's check fails it on any other id.
 """
 
@@ -31,13 +31,11 @@ class _Move(NamedTuple):
     """The list as it was before, if something else had changed it."""
 
 
-def label(slots: torch.Tensor, pages: list[int]) -> None:
-    """Note on a tensor of slots which pages they are, for when it is freed."""
-    vars(slots)["kvseal_pages"] = pages[:]
-
-
 class FreeList:
-    """`forget` is given the ids that were freed, and returns those that the tree had."""
+    """`forget` is given the ids that were freed, and returns those that the tree had.
+
+    `known` gives the pages of some slots, if that takes no read.
+    """
 
     def __init__(
         self,
@@ -45,6 +43,7 @@ class FreeList:
         supervisor: Supervisor,
         space: str,
         forget: Callable[[str, list[int]], list[int]],
+        known: Callable[[torch.Tensor], list[int] | None],
     ) -> None:
         self._allocator, self._supervisor, self._forget = allocator, supervisor, forget
         self._ledger: BlockLedger = supervisor.ledger.spaces[space]
@@ -53,10 +52,13 @@ class FreeList:
         self._last_seen = getattr(allocator, self._list)
         self._copy: deque[int] = deque(self._last_seen.tolist())
         self._takes: list[list[int]] = []
+        self._known = known
+        self._grouped: list[int] = []  # known pages, which SGLang will free together
         for name in (*takes, self._gives_back):
             SCHEDULER.wrap(allocator, name, self._note)
         if self._list == "free_pages":
             SCHEDULER.wrap(allocator, "free_segment", self._note_pages)
+            SCHEDULER.wrap(allocator, "free_group_end", self._note_group)
 
     def read(self) -> None:
         moves, self.moves = self.moves, []
@@ -104,9 +106,20 @@ class FreeList:
         return result
 
     def _note_pages(self, free: Callable[..., None], free_index: Any, **kwargs: Any) -> None:
-        moves = len(self.moves)
+        moves, pages = len(self.moves), self._known(free_index) or []
         free(free_index, **kwargs)
-        pages = vars(free_index).get("kvseal_pages")
+        if self._allocator.free_group is None:
+            self._name(pages, moves)
+        else:
+            self._grouped += pages
+
+    def _note_group(self, free_together: Callable[[], None]) -> None:
+        moves, pages, self._grouped = len(self.moves), self._grouped, []
+        free_together()
+        self._name(pages, moves)
+
+    def _name(self, pages: list[int], moves: int) -> None:
+        """Note which pages were given back since that many moves, if these can be all of them."""
         if pages and len(self.moves) == moves + 1 and not self._supervisor.violated:
             given = self.moves[-1].given
             if given is not None and len(given) == len(pages):

@@ -6,6 +6,7 @@ from kvseal.engines.sglang.environment import ENV, RENDEZVOUS
 TIME_LIMIT = "gives a tool's patterns a time limit"
 SOCKET = "serves on a Unix socket alone"
 MOVES = "tells the ledger which pages are taken and freed"
+FOLLOWS = "follows pages between rows and the tree by it"
 IN_TURN = "holds a request until its turn"
 BY_BOUNDARY = "compiles and keeps grammars by boundary"
 APART = "keeps a request that may not cache away from the tree"
@@ -171,15 +172,18 @@ SCHEDULER = PatchTable(
             "skip_radix_cache_insert": APART,
             "to_finish": "ends a request whose grammar is too slow",
         },
+        "sglang.srt.managers.req:ReqKvInfo": {"cache_protected_len": FOLLOWS},
         "sglang.srt.managers.req_types:MultimodalDataItem": {"identity": MEDIA, "cache_key": MEDIA},
         "sglang.srt.managers.mm_schedule": {"embedding_cache": MEDIA},
         "sglang.srt.mem_cache.multimodal_cache:MultiModalStaticCache": {
             "mm_cache": MEDIA,
             "free(self, mm_hash, mm_embedding_allocator)": MEDIA,
         },
+        "sglang.srt.mem_cache.allocator:BaseTokenToKVPoolAllocator": {"free_group": MOVES},
         "sglang.srt.mem_cache.allocator:TokenToKVPoolAllocator": {
             "alloc(self, need_size)": MOVES,
             "free(self, free_index)": MOVES,
+            "free_group_end(self)": MOVES,
             "free_segment(self, free_index, start_pos)": MOVES,
         },
         "sglang.srt.mem_cache.allocator:PagedTokenToKVPoolAllocator": {
@@ -187,6 +191,7 @@ SCHEDULER = PatchTable(
             "alloc_extend(self, ...)": MOVES,
             "alloc_decode(self, ...)": MOVES,
             "_release_page_ids(self, *page_ids)": MOVES,
+            "free_group_end(self)": MOVES,
             "free_segment(self, free_index, start_pos)": MOVES,
         },
         "sglang.srt.mem_cache.allocator.mamba:MambaSlotAllocator": {
@@ -203,11 +208,14 @@ SCHEDULER = PatchTable(
         "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache": {
             "pretty_print(self)": "skips it: it prints the lengths of every tenant's prompts",
             "_evict_device_leaf(self, node_id, tracker)": "takes pages out of the tree with it",
+            "checkpoint_into_tree(self, req, up_to, ...)": FOLLOWS,
+            "insert(self, params)": FOLLOWS,
             "ongoing_prefetch": "tells by it which requests wait for the store",
         },
         "sglang.srt.mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore": {
             "_update_evictable_leaf_sets(self, node)": "learns which nodes are locked or unlocked",
             "_split_node(self, key, child, split_len)": "follows pages to their new node",
+            "_add_new_node(self, parent, key, value, ...)": FOLLOWS,
             "_node_arena": "tells by it whether a node is still in the tree",
         },
         "sglang.srt.mem_cache.radix_cache:RadixKey": {"cache_salt": "withdraws a node by it"},

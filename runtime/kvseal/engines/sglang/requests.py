@@ -17,8 +17,6 @@ class Admitted:
     arrival: int
     ticket: Ticket | None = None
     """While it has a row of the table. A retraction ends one ticket, and its return is another."""
-    claimed: int = 0
-    """How many pages of that row have been claimed. It is kept only with a draft model."""
     has_new_states: bool = False
     """Whether it has been given a slot for a recurrent state that is yet to be claimed."""
     media: list[bytes] = field(default_factory=list)

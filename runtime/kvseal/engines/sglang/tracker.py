@@ -5,7 +5,7 @@ happens, and the notes are read together, once a step.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from http import HTTPStatus
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from sglang.srt.managers.req_types import FINISH_ABORT
 
 from kvseal.engines.contract import (
-    Numbers,
     PoolSpec,
     RankAcks,
     Slots,
@@ -23,6 +22,7 @@ from kvseal.engines.contract import (
 )
 from kvseal.engines.sglang import requests
 from kvseal.engines.sglang.free_list import FreeList
+from kvseal.engines.sglang.host_pages import HostPages
 from kvseal.engines.sglang.patches import SCHEDULER
 from kvseal.engines.sglang.pool import SPACE, STATES
 from kvseal.engines.sglang.states import States
@@ -43,7 +43,8 @@ class PoolTracker:
         hit = 0 if scheduler.disable_radix_cache else shortest_hit(scheduler.tree_cache)
         self.supervisor = supervisor = Supervisor(self, specs, acks, hit_tokens=hit, **settings)
         self._pages = supervisor.ledger.spaces[SPACE]
-        self.tree = Tree(scheduler.tree_cache, supervisor.ledger.spaces, self._live)
+        self._host = HostPages(scheduler.tree_cache, supervisor)
+        self.tree = Tree(scheduler.tree_cache, supervisor.ledger.spaces, self._live, self._host)
         self._ended: list[tuple[Ticket, Any]] = []  # with why, or None if it was retracted
         rows, allocators = (
             scheduler.req_to_token_pool,
@@ -54,7 +55,7 @@ class PoolTracker:
             self._states = States(rows, supervisor, drafts=self._drafts)
             allocators[STATES] = rows.mamba_allocator
         self._free = {
-            space: FreeList(one, supervisor, space, self.tree.forget)
+            space: FreeList(one, supervisor, space, self.tree.forget, self._host.known)
             for space, one in allocators.items()
         }
         SCHEDULER.wrap(rows, "free", self._end_ticket)
@@ -92,21 +93,25 @@ class PoolTracker:
         sound = []
         if is_extend := batch.forward_mode.is_extend():
             sound = [self._start(one) for one in batch.reqs if one.kvseal.ticket is None]
-        # A decode step's pages go to its requests in order, which saves reading who got which.
-        taken = self._free[SPACE].only_take() * batch.forward_mode.is_decode()
         table, rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices
         destinations = batch.out_cache_loc
         if self._drafts:
             # Only the device knows how many guesses were right, so a row counts to its very end.
-            lengths = np.array([one.kv.kv_allocated_len for one in batch.reqs], dtype=np.int64)
+            ends = [one.kv.kv_allocated_len for one in batch.reqs]
+            lengths = np.array(ends, dtype=np.int64)
             new_tokens = np.array(batch.extend_lens) if is_extend else np.zeros_like(lengths)
             if not is_extend:  # the kernels take them from the row
                 destinations = rows[:0]
-            sound.append(self._claim_rows(batch.reqs, table, lengths, taken))
+            sound.append(self._claim(zip(batch.reqs, ends, ends, strict=True)))
         else:
             lengths = batch.seq_lens_cpu.numpy()
             new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
-            sound.append(self._claim(batch, lengths, new_tokens, taken))
+            kept = lengths - new_tokens
+            at = (-kept % self._spec.block_size < new_tokens).nonzero()[0]
+            growing = map(batch.reqs.__getitem__, at.tolist())
+            sound.append(
+                self._claim(zip(growing, kept[at].tolist(), lengths[at].tolist(), strict=True))
+            )
         used = [Slots(lengths, new_tokens, table, rows, destinations)]
         if self._states:
             sound.append(self._states.claim(batch))
@@ -117,7 +122,7 @@ class PoolTracker:
 
     def _start(self, request: Any) -> bool:
         """Give a request its ticket, and claim the prefix that the tree has found for it."""
-        own, size = request.kvseal, self._spec.block_size
+        own = request.kvseal
         own.ticket = ticket = self.supervisor.admit(request.rid, own.holder, request)
         if not request.retracted_stain:
             hits = (
@@ -125,46 +130,34 @@ class PoolTracker:
                 request.cached_tokens - request.cached_tokens_device,
             )
             self.supervisor.count_prompt(ticket, len(request.origin_input_ids), *hits)
-        row = self._scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
-        prefix = [slot // size for slot in row[: request.prefix_len : size].tolist()]
-        own.claimed, own.has_new_states = len(prefix), True
+        self._host.by_row[request.kv.req_pool_idx] = prefix = self._host.of_prefix(request)
+        own.has_new_states = True
         if sound := self.supervisor.claim(SPACE, [(ticket, prefix)]):
             self._pages.share(prefix)
         return sound
 
-    def _claim(self, batch: Any, lengths: Numbers, new_tokens: Numbers, taken: list[int]) -> bool:
-        """Claim the pages that this step's tokens are the first to be written in."""
-        size, slots = self._spec.block_size, batch.out_cache_loc
-        skipped = (new_tokens - lengths) % size
-        if not len(growing := (skipped < new_tokens).nonzero()[0]):
-            return True
-        if len(taken) == len(growing):
-            pairs = zip(growing.tolist(), taken, strict=True)
-            grown = [(batch.reqs[at].kvseal.ticket, [page]) for at, page in pairs]
-            return self.supervisor.claim(SPACE, grown)
-        stops, pages = new_tokens.cumsum(), (slots.cpu().numpy() // size).tolist()
-        starts = stops - new_tokens + skipped
-        runs = zip(growing.tolist(), starts[growing].tolist(), stops[growing].tolist(), strict=True)
-        claims = [(batch.reqs[at].kvseal.ticket, pages[a:b:size]) for at, a, b in runs]
-        return self.supervisor.claim(SPACE, claims)
+    def _claim(self, rows: Iterable[tuple[Any, int, int]]) -> bool:
+        """Claim the pages that rows have gained. Each is a request, its old length and its new.
 
-    def _claim_rows(
-        self, batch: list[Any], table: torch.Tensor, lengths: Numbers, taken: list[int]
-    ) -> bool:
-        """Claim the pages that each row has gained since its last step."""
-        size, gains = self._spec.block_size, []
-        for request, pages in zip(batch, (-(-lengths // size)).tolist(), strict=True):
-            own = request.kvseal
-            if own.claimed < pages:
-                row = table[request.kv.req_pool_idx]
-                gains.append((own.ticket, row[own.claimed * size : pages * size : size]))
-            own.claimed = pages
+        One take's pages go to its requests in order, which saves reading who got which.
+        """
+        size, by_row, gains = self._spec.block_size, self._host.by_row, []
+        taken = self._free[SPACE].only_take()
+        for request, kept, length in rows:
+            pages = by_row[row := request.kv.req_pool_idx]
+            del pages[-(-kept // size) :]
+            if len(pages) < (stop := -(-length // size)):
+                gains.append((request.kvseal.ticket, row, len(pages), stop))
         if not gains:
             return True
-        if len(taken) != sum(len(slots) for _, slots in gains):
-            taken = (torch.cat([slots for _, slots in gains]) // size).tolist()
-        gained = iter(taken)
-        claims = [(ticket, list(itertools.islice(gained, len(slots)))) for ticket, slots in gains]
+        if len(taken) != sum(stop - start for _, _, start, stop in gains):
+            table = self._scheduler.req_to_token_pool.req_to_token
+            heads = [table[row, start * size : stop * size : size] for _, row, start, stop in gains]
+            taken = (torch.cat(heads) // size).tolist()
+        gained, claims = iter(taken), []
+        for ticket, row, start, stop in gains:
+            claims.append((ticket, pages := list(itertools.islice(gained, stop - start))))
+            by_row[row] += pages
         return self.supervisor.claim(SPACE, claims)
 
     def free_orphans(self) -> None:
@@ -199,6 +192,7 @@ class PoolTracker:
         return requests.live(self._scheduler)
 
     def _end_ticket(self, free_row: Callable[[Any], None], req: Any) -> None:
+        self._host.by_row.pop(req.kv.req_pool_idx, None)
         free_row(req)
         ticket, req.kvseal.ticket = req.kvseal.ticket, None
         if ticket:

@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvseal.engines.contract import BlockLedger
 from kvseal.engines.patches import nothing
-from kvseal.engines.sglang.free_list import label
+from kvseal.engines.sglang.host_pages import HostPages
 from kvseal.engines.sglang.patches import HYBRID, SCHEDULER
 from kvseal.engines.sglang.pool import SPACE, STATES
 
@@ -40,9 +40,13 @@ def shortest_hit(cache: Any) -> int:
 
 class Tree:
     def __init__(
-        self, cache: Any, ledgers: Mapping[str, BlockLedger], requests: Callable[[], Iterable[Any]]
+        self,
+        cache: Any,
+        ledgers: Mapping[str, BlockLedger],
+        requests: Callable[[], Iterable[Any]],
+        pages: HostPages,
     ) -> None:
-        self._cache, self._core = cache, cache.tree_core
+        self._cache, self._core, self._pages = cache, cache.tree_core, pages
         self._page_size: int = cache.page_size
         self._ledgers, self._requests = ledgers, requests
         self._spans: dict[Node, _Span] = {}
@@ -102,10 +106,8 @@ class Tree:
     def _follow(self, node: Node) -> None:
         data = node.component_data[BASE_COMPONENT_TYPE]
         if is_new := node not in self._spans:
-            size = self._page_size
-            self._spans[node] = _Span([slot // size for slot in data.value[::size].tolist()])
+            self._spans[node] = _Span(self._pages.of_node(node))
             self.nodes[SPACE] |= dict.fromkeys(self._spans[node].pages, node)
-            label(data.value, self._spans[node].pages)
         span, idle, changed = self._spans[node], not data.lock_ref, {}
         if self._gains_state(node, span) and not is_new:
             changed[STATES] = span.states
@@ -160,6 +162,4 @@ class Tree:
             self._spans[upper] = _Span(span.pages[:count], span.idle)
             self.nodes[SPACE] |= dict.fromkeys(span.pages[:count], upper)
             del span.pages[:count]
-            for node in (upper, lower):
-                label(node.component_data[BASE_COMPONENT_TYPE].value, self._spans[node].pages)
         return result
