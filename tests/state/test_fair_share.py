@@ -63,6 +63,14 @@ def test_seats_are_counted_as_requests_come_and_go_and_only_those_are_looked_at(
     assert (looked_at, fair._seats) == ([came, gone], {"a": 2, "b": 2})
 
 
+def test_a_tie_between_tenants_does_not_depend_on_where_their_requests_are_in_memory():
+    running = requests(sorted("abcdefgh" * 2))
+    for _ in range(8):
+        running = [*running[2:], *running[:2]]
+        (fair := fair_share()).begin(requests("z"), running, busy=True)
+        assert fair.make_room(running, seats_full=True, tokens_short=bool) == [running[1]]
+
+
 def test_a_tenant_saves_nothing_up_while_it_is_away_and_loses_no_debt_by_leaving():
     order(fair := fair_share(), "ab")
     fair.charge({"a": 10_000, "b": 20_000})

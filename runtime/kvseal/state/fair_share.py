@@ -160,9 +160,11 @@ class FairShare:
     def _count_seats(self, running: list[Any]) -> None:
         """Look only at those that came or went. Comparing the lists touches no request."""
         if running != self._seated:
-            before, now = set(self._seated), set(running)
-            self._seats.update(map(self.tenant_of, now - before))
-            self._seats -= Counter(map(self.tenant_of, before - now))
+            # Never in a set's order: it settles ties, and each rank's scheduler must do so alike.
+            came = itertools.filterfalse(set(self._seated).__contains__, running)
+            went = itertools.filterfalse(set(running).__contains__, self._seated)
+            self._seats.update(map(self.tenant_of, came))
+            self._seats -= Counter(map(self.tenant_of, went))
             self._seated = running
 
     def _catch_up(self, queues: dict[str, list[Any]]) -> None:
