@@ -86,7 +86,8 @@ def test_nor_does_a_step_that_speculates_and_takes_pages(kind):
         for number in range(4):
             kind.run(f"cached {number}", tokens(3 * kind.grain), "victim")
         for number in range(2):
-            kind.add(str(number), tokens(kind.page - 14 + 3 * number), str(number), max_tokens=80)
+            prompt = tokens((3 * number - 32) % kind.page + 2)
+            kind.add(str(number), prompt, str(number), max_tokens=80)
         kind.step(4)
         before = kind.requests["0"].kv.kv_allocated_len
         spent = [counted_step(kind, gpu) for _ in range(STEPS)]
