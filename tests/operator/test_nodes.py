@@ -1,8 +1,8 @@
 """`engine.nodes`: replicas of several pods."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from http.client import HTTPConnection
 
 import pytest
 
@@ -15,7 +15,7 @@ from kvseal_operator.manifests.common import Installation
 from kvseal_operator.plan.observed import is_leaving, is_ready, label, name_of, orphans
 from kvseal_operator.plan.preview import children, effect
 from kvseal_operator.plan.stopped import as_stopped
-from tests.operator.space import SID, merged
+from tests.operator.space import KEYS, SID, merged
 from tests.operator.test_gate_fields import resource
 from tests.operator.test_report import gaps, report
 
@@ -449,12 +449,12 @@ def test_on_a_real_api_server_a_foreground_deletion_spares_the_network_policy(sp
     space.deploy(**merged(space.pins(), TWO))
     (name,) = whole(space, 1)
     uid = space.get("NetworkPolicy", name)["metadata"]["uid"]
-    with ThreadPoolExecutor() as beside:
-        held = beside.submit(space.ask, prompt="!hold")
+    # The replica drains until this client hangs up.
+    with contextlib.closing(HTTPConnection(*space.cluster.expose("chat"))) as held:
+        headers = {"Authorization": f"Bearer {KEYS['acme']}", "Content-Type": "application/json"}
+        held.request("POST", "/v1/completions", '{"model": "chat", "prompt": "!hold"}', headers)
         space.until(lambda: space.ask()["holding"])
         space.cluster.kubectl("delete", "sid/chat", "--cascade=foreground", "--wait=false")
         space.until(lambda: is_leaving(space.get("Pod", f"{name}-1")))
         assert space.get("NetworkPolicy", name)["metadata"]["uid"] == uid
-        space.cluster.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
-        held.exception()
     space.until(lambda: not (space.get(SID) or policies(space) or workers(space)))
