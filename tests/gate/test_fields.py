@@ -6,8 +6,9 @@ from openai.types import EmbeddingCreateParams, completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from devcluster.setup.makers import makers_package
+from devcluster.setup.makers import VERSION, WHEELS, makers_package
 from kvseal.gate.screening.engines import ROUTES
+from tests.gate.classifying import declared_in, unclassified
 from tests.gate.rig import BODIES, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 
 pytestmark = pytest.mark.engine
@@ -120,24 +121,53 @@ def test_the_gate_knows_every_field_of_the_official_clients(engine, path):
     assert fields.__annotations__.keys() - sent_as_headers <= rules.keys()
 
 
+# vLLM's request models, by the route that takes them.
+MODELS = {
+    CHAT: "ChatCompletionRequest",
+    COMPLETIONS: "CompletionRequest",
+    RESPONSES: "ResponsesRequest",
+    MESSAGES: "AnthropicMessagesRequest",
+    "/v1/messages/count_tokens": "AnthropicCountTokensRequest",
+    "/tokenize": "TokenizeChatRequest TokenizeCompletionRequest",
+    "/detokenize": "DetokenizeRequest",
+    "/v1/embeddings": """
+        EmbeddingCompletionRequest EmbeddingChatRequest EmbeddingBatchChatRequest
+        EmbeddingChatInputRequest EmbeddingBatchChatInputRequest
+    """,
+    "/v1/score": """
+        ScoreDataRequest ScoreQueriesDocumentsRequest ScoreQueriesItemsRequest ScoreTextRequest
+    """,
+    "/v1/rerank": "RerankRequest",
+}
+
+
+def fields_of(name, classes):
+    """With those of its bases."""
+    own = {one.target.id for one in classes[name].body if isinstance(one, ast.AnnAssign)}
+    bases = {ast.unparse(base) for base in classes[name].bases} & classes.keys()
+    inherited = (fields_of(base, classes) for base in bases)
+    return {one for one in own if one[0] != "_"}.union(*inherited) - {"field_names"}
+
+
 @pytest.mark.parametrize(
-    ("path", "folder", "name"),
-    [
-        (CHAT, "openai/chat_completion", "ChatCompletionRequest"),
-        (COMPLETIONS, "openai/completion", "CompletionRequest"),
-        (RESPONSES, "openai/responses", "ResponsesRequest"),
-        (MESSAGES, "anthropic", "AnthropicMessagesRequest"),
-        ("/tokenize", "serve/tokenize", "TokenizeChatRequest"),
-        ("/v1/rerank", "pooling/scoring", "ScoringRequestMixin"),
-    ],
+    "version",
+    [one if one == VERSION else pytest.param(one, marks=pytest.mark.wide) for one in WHEELS],
 )
-def test_the_gate_knows_every_field_in_the_makers_latest_vllm(path, folder, name):
+def test_the_gate_knows_every_route_and_field_of_the_makers_vllm(version):
     """test_real_engine.py does the same for the one that serves."""
-    file = makers_package() / "vllm" / "entrypoints" / folder / "protocol.py"
-    [model] = [one for one in ast.parse(file.read_text()).body if getattr(one, "name", "") == name]
-    fields = {one.target.id for one in model.body if isinstance(one, ast.AnnAssign)}
-    assert fields
-    assert not {one for one in fields - ROUTES["vllm"].served[path].rules.keys() if one[0] != "_"}
+    folder = makers_package(version) / "vllm" / "entrypoints"
+    parts = (
+        one for file in folder.rglob("protocol.py") for one in ast.parse(file.read_text()).body
+    )
+    classes = {one.name: one for one in parts if isinstance(one, ast.ClassDef)}
+    unknown = {
+        (path, field)
+        for path, names in MODELS.items()
+        for name in names.split()
+        for field in fields_of(name, classes) - ROUTES["vllm"].served[path].rules.keys()
+    }
+    assert "cache_salt" in fields_of("RerankRequest", classes)
+    assert (unknown, unclassified("vllm", declared_in(folder))) == (set(), set())
 
 
 def test_a_null_media_key_does_not_reach_the_engine_which_goes_by_presence(gate):

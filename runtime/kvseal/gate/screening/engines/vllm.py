@@ -1,4 +1,4 @@
-"""vLLM's routes and fields, from a reading of its request models (0.32 and 0.35)."""
+"""vLLM's routes and fields, from a reading of its request models (0.32 to 0.36)."""
 
 from functools import partial
 from typing import Any
@@ -76,7 +76,7 @@ _RESPONSE: Rules = {
     **_EVERY_REQUEST,
     **_SAMPLING,
     **responses.request(),
-    **keep("include_reasoning"),
+    **keep("include_reasoning min_tokens"),
     "previous_input_messages": refuse(OWN_FORM),
     "enable_response_messages": refuse(OWN_FORM, unless=(False,)),
 }
@@ -138,7 +138,9 @@ _REFUSED = {
         /start_weight_update /start_draft_weight_update /finish_weight_update /weight_checker
         /init_weight_transfer_engine /shutdown_weight_transfer_engine /weight_info /get_world_size
     """,
-    routes.OWNERS: "/load /version /tokenizer_info /kv_event_sources /readyz",
+    routes.OWNERS: """
+        /load /version /tokenizer_info /kv_event_sources /readyz /inference/v1/render_fingerprint
+    """,
     routes.UNSALTED: "/cohere/v2/chat /v1/audio/translations",
     routes.UNSCREENED: """
         /inference/v1/generate /v1/chat/completions/batch /generative_scoring /pooling /classify
