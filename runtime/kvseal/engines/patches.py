@@ -17,7 +17,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -158,13 +158,17 @@ def nothing(*_: object, **__: object) -> None:
 def _has(owner: object, name: str) -> bool:
     if "*" in name:
         return bool(fnmatch.filter(vars(owner), name))
-    return hasattr(owner, name) or (isinstance(owner, type) and name in _fields(owner))
+    return hasattr(owner, name) or (isinstance(owner, type) and _has_field(owner, name))
 
 
-def _fields(kind: type) -> Iterator[str]:
-    """The names that a class's objects will have: those that it declares, or a method sets."""
+def _has_field(kind: type, name: str) -> bool:
+    """Whether a class's objects will have a name: it declares it, or a method sets it."""
     for base in kind.__mro__:
-        yield from inspect.get_annotations(base)
-        for method in filter(inspect.isfunction, vars(base).values()):
-            steps = dis.get_instructions(inspect.unwrap(method))
-            yield from (step.argval for step in steps if step.opname == "STORE_ATTR")
+        if name in inspect.get_annotations(base):
+            return True
+        for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
+            # Disassembling is slow, and few methods so much as mention the name.
+            steps = dis.get_instructions(method) if name in method.__code__.co_names else ()
+            if any((step.opname, step.argval) == ("STORE_ATTR", name) for step in steps):
+                return True
+    return False
