@@ -55,7 +55,6 @@ REFUSED = [
     ("parallel_config__decode_context_parallel_size", 2, "--decode-context-parallel-size"),
     ("parallel_config__prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
     ("cache_config__kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
-    ("cache_config__enable_prefix_caching", False, "turns off as it loads"),
 ]
 
 

@@ -232,5 +232,22 @@ def test_a_violation_puts_the_engine_out_of_service_though_the_self_test_would_p
     assert asyncio.run(violate()).startswith("violation: ")
 
 
+def test_a_store_is_left_unused_if_vllm_turns_prefix_caching_off_as_the_model_loads():
+    async def status(core):
+        watch = Watch(Control(Engine(core)), Pod.from_env(), mock.Mock(changed_files=list))
+        watch.start()
+        async with asyncio.timeout(60):
+            while watch.refusal():
+                await asyncio.sleep(0.001)
+        return watch.status()
+
+    Core(False, store=True).run("saved", SECRET)
+    core = Core(False, store=True, cache_config__enable_prefix_caching=False)
+    assert [core.run("a", SECRET), core.run("b", OTHER)] == [len(SECRET), len(OTHER)]
+    assert "prefix caching off" in asyncio.run(status(core))["store"]["unused"]
+    core = Core(False, store=True)
+    assert [core.run("a", SECRET), core.run("b", OTHER)] == [5, len(OTHER)]
+
+
 def test_a_server_whose_hooks_did_not_run_answers_503():
     assert asyncio.run(get(mock.Mock())) == 503

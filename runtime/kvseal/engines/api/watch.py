@@ -114,6 +114,8 @@ class Watch:
                 while not self._leader.all_verified:
                     await asyncio.sleep(BEAT_SECONDS)
             cores = await self_test.attach(self._control)
+            if not any(core.has_prefix_cache for core in cores):
+                self._store.leave_unused("the engine turned prefix caching off as the model loaded")
             await asyncio.gather(self._beat(), self._test_on_schedule(cores))
         except Exception as error:
             self._passed, self._cores = False, []

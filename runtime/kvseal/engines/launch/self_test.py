@@ -30,6 +30,8 @@ class Core(NamedTuple):
     """Enough for a hit, if it caches."""
     has_blocks: bool
     caches: bool
+    """Whether a prompt can be long enough for a hit."""
+    has_prefix_cache: bool
 
 
 async def attach(control: EngineControl) -> list[Core]:
@@ -38,7 +40,7 @@ async def attach(control: EngineControl) -> list[Core]:
     for number, answer in enumerate(await control.ask("attach")):
         caches = 0 < answer["hit_tokens"] < room
         tokens = answer["hit_tokens"] + 1 if caches else min(8, room)
-        cores.append(Core(number, tokens, answer["has_blocks"], caches))
+        cores.append(Core(number, tokens, answer["has_blocks"], caches, answer["hit_tokens"] > 0))
     return cores
 
 

@@ -28,7 +28,7 @@ from kvseal.engines.launch import adapters, fatal
 from kvseal.engines.patches import nothing
 from kvseal.engines.vllm import checkpoints, formats
 from kvseal.engines.vllm.patches import CONNECTOR
-from kvseal.engines.vllm.resolved import DATA_PARALLEL_RANKS
+from kvseal.engines.vllm.resolved import DATA_PARALLEL_RANKS, why_store_is_unused
 
 
 @dataclass
@@ -69,7 +69,10 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     # In the scheduler
 
     def bind_supervisor(self, supervisor: Supervisor) -> None:
-        formats.require_storable(self._kv_cache_config)
+        # vLLM may turn prefix caching off as the model loads, when every rank has its connector.
+        self._is_used = not why_store_is_unused(self._vllm_config)
+        if self._is_used:
+            formats.require_storable(self._kv_cache_config)
         self._supervisor = supervisor
         self._requests: dict[str, Request] = {}
 
@@ -87,7 +90,8 @@ class SealedConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def begin(self, ticket: Ticket) -> None:
         request = self._requests[ticket.request_id] = ticket.request
         lora = request.lora_request
-        if _is_only_tokens(request) and (lora is None or lora.lora_name in self._adapters):
+        is_measured = lora is None or lora.lora_name in self._adapters
+        if self._is_used and is_measured and _is_only_tokens(request):
             adapter = lora and self._adapters[lora.lora_name]
             self._planner.begin(ticket, request.prompt_token_ids, adapter)
 

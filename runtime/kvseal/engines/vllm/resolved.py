@@ -31,7 +31,8 @@ def check(config: Any, pod: Pod) -> None:
     checks = _hooks(config, pod), _provenance(config), _isolation(config), _state(config)
     for reason in itertools.chain(*checks):
         raise ConfigError(reason)
-    for setting in _beyond_the_connector(config) if config.kv_transfer_config else ():
+    is_used = config.kv_transfer_config and not why_store_is_unused(config)
+    for setting in _beyond_the_connector(config) if is_used else ():
         raise unsupported_by_store(setting)
 
 
@@ -166,7 +167,6 @@ def _beyond_the_connector(config: Any) -> Iterator[str]:
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "a model whose prefix caching vLLM turns off as it loads": why_store_is_unused(config),
     }.items():
         if chosen:
             yield setting
