@@ -51,6 +51,7 @@ class BlockLedger:
         self._hold = bytearray([LOOSE]) * size
         self._doomed: dict[int, Cause] = {}  # pinned, and dirty once released
         self._cached: OrderedDict[int, float] = OrderedDict()  # the longest unused first
+        self._pools: dict[int, int] = {}  # of the self-test's blocks
         self._changes = BlockChanges()
         self._dirty: Scrub | None = None
         self._in_flight: deque[Scrub | None] = deque()
@@ -124,6 +125,10 @@ class BlockLedger:
         self.granted += granted
         self.recycled += recycled
         return foreign
+
+    def note_pool(self, blocks: Iterable[int], pool: int) -> None:
+        """Note which of several `overlaid` pools these blocks of the self-test's are in."""
+        self._pools |= dict.fromkeys(blocks, pool)
 
     def author_of(self, block: int) -> Ticket | None:
         return self._author[block]
@@ -202,5 +207,7 @@ class BlockLedger:
                 owner.zeroing += len(written)
                 if owner.is_reserved:
                     self._changes.witness.extend(written)
+                    for block in self._pools.keys() & theirs:
+                        self._changes.witness_pools[block] = self._pools.pop(block)
                     if cause in (Cause.EVICTED, Cause.PREEMPTED):
                         self.reserved_crowded_out += len(written)

@@ -29,6 +29,8 @@ AUDIT_SECONDS = 1.0
 Stray = tuple[int, int, int, int]
 # On a GPU, the call waits for the answer.
 Strays = Callable[[], Iterable[Stray]]
+# Memory in which the self-test must see data: in one pool's blocks, or else in any.
+Part = tuple[Scrubber, int | None]
 
 
 @dataclass(slots=True)
@@ -36,7 +38,7 @@ class _Answer:
     """What a step found. On a GPU, it is known only once the stream has got that far."""
 
     step: int
-    held_data: list[tuple[Scrubber, torch.Tensor]] = field(default_factory=list)
+    held_data: list[tuple[Part, torch.Tensor]] = field(default_factory=list)
     still_hold_data: list[torch.Tensor] = field(default_factory=list)
     strays: list[Strays] = field(default_factory=list)
 
@@ -56,14 +58,15 @@ class RankGuard:
         self.scrubbers: dict[str, Scrubber] = {}
         self._owners: dict[str, Owners] = {}
         # The self-test must see data in each of these, so that it covers every pool.
-        self._parts: dict[str, list[Scrubber]] = {}
-        self._witnessed: set[Scrubber] = set()
+        self._parts: dict[str, list[Part]] = {}
+        self._witnessed: set[Part] = set()
         for space in spaces_of(self.specs):
             its = [pool for pool in pools if pool.spec.space == space]
             layers = {id(one): one for pool in its for one in pool.layers}
             self.scrubbers[space.name] = whole = Scrubber(list(layers.values()), space.size)
-            parts = [Scrubber(part, space.size) for pool in its for part in pool.parts]
-            self._parts[space.name] = parts or [whole] * bool(layers)
+            parts: list[Part] = [(Scrubber(p, space.size), None) for one in its for p in one.parts]
+            parts += [(whole, self.specs.index(one.spec)) for one in its if one.overlaid]
+            self._parts[space.name] = parts or [(whole, None)] * bool(layers)
             self._owners[space.name] = Owners(space.size)
         self._lent: dict[str, deque[tuple[list[int], Event]]] = {s: deque() for s in self._owners}
         self._acks = acks
@@ -148,8 +151,9 @@ class RankGuard:
             for blocks, until in lent:
                 if not going.isdisjoint(blocks):
                     self.device.follow(until)
-        for part in self._parts[space] if changes.witness else ():
-            self._answer.held_data.append((part, part.holds_data(changes.witness)))
+        for memory, pool in self._parts[space] if changes.witness else ():
+            if own := [b for b in changes.witness if pool in (None, changes.witness_pools.get(b))]:
+                self._answer.held_data.append(((memory, pool), memory.holds_data(own)))
         scrubber.zero(changes.scrub)
         if audited:
             self._answer.still_hold_data.append(scrubber.holds_data(audited))
@@ -171,7 +175,7 @@ class RankGuard:
         findings = self._findings(answer) if answer.strays else []
         self._acks.post(answer.step, findings)
 
-    def _witness(self, parts: Iterable[Scrubber]) -> None:
+    def _witness(self, parts: Iterable[Part]) -> None:
         self._witnessed.update(parts)
         if len(self._witnessed) == sum(map(len, self._parts.values())):
             self._witnessed.clear()

@@ -15,6 +15,8 @@ class BlockChanges:
     """The self-test's blocks among those. They are read before the scrub and after it."""
     grants: dict[int, int] = field(default_factory=dict)
     """Block to owner. It takes effect after the scrub."""
+    witness_pools: dict[int, int] = field(default_factory=dict)
+    """The pool that each of the witness's blocks was in, where pools are `overlaid`."""
 
 
 @dataclass(slots=True)

@@ -66,6 +66,8 @@ class Pool:
     layers: Sequence["Tensor"]
     parts: Sequence[Sequence["Tensor"]] = ()
     """The layers by what writes them, as a model, its indexer or a draft. By default, all one."""
+    overlaid: bool = False
+    """Whether other pools have the same memory, so only its own blocks show that it is used."""
 
 
 def spaces_of(pools: Iterable[PoolSpec]) -> list[IdSpace]:

@@ -132,7 +132,8 @@ class Runner:
         self.kv = torch.zeros(blocks, 1, BLOCK, 2)
         self.kv_caches, self.windows = [self.kv], windows
         stride = SimpleNamespace(block_stride=self.kv[0].nbytes)
-        self.kv_cache_config = SimpleNamespace(kv_cache_tensors=[stride])
+        groups = [SimpleNamespace(layer_names=["layer"])] * len(windows)
+        self.kv_cache_config = SimpleNamespace(kv_cache_tensors=[stride], kv_cache_groups=groups)
         layers = {"layer": SimpleNamespace(kv_cache=self.kv)}
         self.compilation_config = SimpleNamespace(static_forward_context=layers)
         self.attn_groups = []

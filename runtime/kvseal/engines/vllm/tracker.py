@@ -71,12 +71,14 @@ class PoolTracker:
         grown = [(new.req_id, new.block_ids) for new in output.scheduled_new_reqs]
         added_to = itertools.compress(cached.req_ids, cached.new_block_ids)
         grown += zip(added_to, filter(None, cached.new_block_ids), strict=True)
-        claims = []
+        claims, overlaid = [], len(self._groups) > 1
         spans: dict[str, tuple[int, ...]] = {}
         for index, (group, pool) in enumerate(zip(self._groups, supervisor.pools, strict=True)):
             held, is_prefix = group.req_to_blocks, pool.kind is PoolKind.PREFIX
             for request_id, added in grown:
-                claims.append((tickets[request_id], added[index]))
+                claims.append((ticket := tickets[request_id], added[index]))
+                if overlaid and ticket.owner.is_reserved:
+                    self._blocks.note_pool(added[index], index)
                 stop = len(held[request_id])
                 span = (0 if is_prefix else pool.span(stop - self._spare[index])[0], stop)
                 spans[request_id] = spans[request_id] + span if index else span

@@ -116,7 +116,14 @@ def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:
     states = {name: getattr(layer, "kv_cache", None) for name, layer in layers}
     account_for({"kv_cache": states}, runner.kv_caches, {}, all_state=True)
     account_for({"runner": runner}, runner.kv_caches, REVIEWED)
-    return [Pool(spec, runner.kv_caches) for spec in specs]
+    # A stage of a pipeline may have no layer of a group.
+    cache, several = runner.kv_cache_config, len(specs) > 1
+    return [
+        Pool(
+            spec, runner.kv_caches, overlaid=several and bool(cache.kv_cache_groups[at].layer_names)
+        )
+        for at, spec in enumerate(specs)
+    ]
 
 
 def _require_scrubbed(runner: Any, guard: TableGuard) -> None:
