@@ -9,10 +9,10 @@ from tests.conformance.flavour import SITECUSTOMIZE
 from tests.vllm.mounts import mount
 
 EACH = f"""{SITECUSTOMIZE}
-import contextlib, json, runpy, sys
+import contextlib, json, os, runpy, sys, unittest.mock
 module, runs = sys.argv[1], json.loads(sys.argv[2])
-for sys.argv[1:] in runs:
-    with contextlib.suppress(SystemExit):
+for sys.argv[1:], env in runs:
+    with contextlib.suppress(SystemExit), unittest.mock.patch.dict(os.environ, env):
         runpy.run_module(module, run_name="__main__")
 """
 # To a table, a release that has moved a hook is one that lacks a row's target.
@@ -33,6 +33,8 @@ MISTRAL_FORMAT = {
     **{"dim": 256, "hidden_dim": 512, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "head_dim": 64},
     **{"norm_eps": 1e-5, "vocab_size": 1000, "max_position_embeddings": 4096},
 }
+# Its code imports only where there is a GPU.
+OWN_CODE = {"architectures": ["Novel"], "auto_map": {"AutoModel": "modeling.Novel"}}
 QWEN3_NEXT = {
     "architectures": ["Qwen3NextForCausalLM"],
     "model_type": "qwen3_next",
@@ -48,6 +50,8 @@ def without_weights(folder, config):
     path = folder / "config.json"
     weights = "consolidated" if config is MISTRAL_FORMAT else "model"
     (folder / f"{weights}.safetensors").write_bytes(NO_TENSORS)
+    if config is OWN_CODE:
+        (folder / "modeling.py").write_text("raise RuntimeError('found no GPU')")
     if config is MISTRAL_FORMAT:
         path.rename(folder / "params.json").write_text(json.dumps(config))
     elif config is None:
@@ -57,21 +61,21 @@ def without_weights(folder, config):
     return folder
 
 
-def reports(python, package, env, cases, folder, sockets, first=""):
-    """`cases` gives each its flags and its changes to the config. Return each one's report.
+def _run(folder, sockets, number, flags, config, env=None):
+    model = without_weights(folder / str(number), config)
+    own = [f"--model-dir={model}", f"--report={folder}/{number}.json"]
+    own.append(f"--socket={sockets}/{folder.name}-{number}")
+    if "KVSEAL_DRAFT" in (env := env or {}):
+        own.append(f"--draft={without_weights(folder / f'{number}-draft', config)}")
+    return [*own, "--", *flags], env
 
-    `first` is Python that runs before them.
+
+def reports(python, package, env, cases, folder, sockets, first=""):
+    """`cases` gives each its flags, its changes to the config, and perhaps some to the env.
+
+    Returns each one's report. `first` is Python that runs before them.
     """
-    runs = [
-        [
-            f"--model-dir={without_weights(folder / str(number), config)}",
-            f"--socket={sockets}/{folder.name}-{number}",
-            f"--report={folder}/{number}.json",
-            "--",
-            *flags,
-        ]
-        for number, (flags, config) in enumerate(cases.values())
-    ]
+    runs = [_run(folder, sockets, number, *case) for number, case in enumerate(cases.values())]
     env = mount(folder) | env | {"KVSEAL_STORE_URL": "redis://127.0.0.1:1"}
     (folder / "keyring").unlink()
     command = [python, "-c", first + EACH, f"kvseal.engines.{package}.dry_run", json.dumps(runs)]

@@ -3,6 +3,7 @@
 import pytest
 
 from devcluster.setup.sglang import CPU_ARGS
+from tests.conformance import recipes
 from tests.conformance.dry_runs import FP8, GPTQ, MOVED_HOOK, QWEN3_NEXT, reports
 from tests.sglang.pod import engine_env, python
 
@@ -39,12 +40,13 @@ def judged(request, runtime, sockets, tmp_path_factory):
     if request.param == "cpu":
         cases = {name: ([*CPU_ARGS, *flags], config) for name, (flags, config) in cases.items()}
     else:
-        cases |= FOR_GPUS
+        cases |= FOR_GPUS | recipes.cases("SGLang")
         env.pop("SGLANG_USE_CPU_ENGINE", None)
     return reports(python(), "sglang", env, cases, folder, sockets)
 
 
 def test_a_sound_spec_passes_even_if_it_needs_gpus(judged):
+    """With no device, those include the makers' recipes."""
     sound = {name: judged[name] for name in judged.keys() - MISTAKES.keys()}
     assert sound == {name: {"passed": True} for name in sound}
 

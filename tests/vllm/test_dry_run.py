@@ -6,7 +6,16 @@ import pytest
 
 from devcluster.images import MAKERS_MODEL_INFOS
 from devcluster.setup.makers import VERSION, makers_package
-from tests.conformance.dry_runs import FP8, GPTQ, MISTRAL_FORMAT, MOVED_HOOK, QWEN3_NEXT, reports
+from tests.conformance import recipes
+from tests.conformance.dry_runs import (
+    FP8,
+    GPTQ,
+    MISTRAL_FORMAT,
+    MOVED_HOOK,
+    OWN_CODE,
+    QWEN3_NEXT,
+    reports,
+)
 from tests.vllm.pod import engine_env, python
 
 pytestmark = [pytest.mark.engine, pytest.mark.wide, pytest.mark.xdist_group("vllm-dry-run")]
@@ -35,10 +44,15 @@ MISTAKES = {
     "odd split": (["--tensor-parallel-size=3"], {}, "must be divisible"),
     "no experts": (["--enable-expert-parallel"], {}, "Number of experts"),
     "unknown model": ([], {"architectures": ["Novel"], "model_type": "novel"}, "novel"),
+    "untrusted code": ([], OWN_CODE, "are not supported"),
     "refused flag": (["--enable-log-requests"], {}, "is refused"),
     "not with a store": (["--kv-sharing-fast-prefill"], {}, "the sealed store does not work"),
 }
-NO_CONFIG = {"no config": ([], None)}
+UNJUDGED = {"no config": ([], None), "own code": (["--trust-remote-code"], OWN_CODE)}
+MTP = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    **{"model_type": "deepseek_v3", "num_nextn_predict_layers": 1},
+}
 
 
 def environment(build, runtime, folder):
@@ -59,7 +73,7 @@ def build(request):
 @pytest.fixture(scope="module")
 def judged(build, runtime, sockets, tmp_path_factory):
     folder = tmp_path_factory.mktemp(build)
-    cases = SOUND | NO_CONFIG | {name: case[:2] for name, case in MISTAKES.items()}
+    cases = SOUND | UNJUDGED | {name: case[:2] for name, case in MISTAKES.items()}
     cases |= FOR_GPUS if build == "makers" else {}
     return reports(python(), "vllm", environment(build, runtime, folder), cases, folder, sockets)
 
@@ -79,6 +93,20 @@ def test_a_mistake_is_refused_with_its_cause(judged, name):
 
 def test_a_model_with_no_config_file_is_left_for_the_pod(judged):
     assert "no config.json" in judged["no config"]["unjudged"]
+
+
+def test_a_model_whose_own_code_needs_a_gpu_is_left_for_the_pod(judged):
+    assert "own code" in judged["own code"]["unjudged"]
+
+
+def test_each_of_the_makers_recipes_passes_with_a_store_and_without(runtime, sockets, tmp_path):
+    env, cases = (
+        environment("makers", runtime, tmp_path),
+        recipes.cases("vLLM", {"glm-5.2-vllm": MTP}),
+    )
+    judged = reports(python(), "vllm", env, cases, tmp_path, sockets)
+    assert len(judged) == 22
+    assert {name: one for name, one in judged.items() if one != {"passed": True}} == {}
 
 
 def test_a_hybrid_model_is_not_refused(build, runtime, sockets, tmp_path):

@@ -1,6 +1,7 @@
 """`python3 -m kvseal.engines.vllm.dry_run`: vLLM's steps from its flags to its config."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from kvseal.engines.launch import dry_run
@@ -12,6 +13,8 @@ from kvseal.engines.vllm.settings import VLLM
 
 # vLLM imports a model's code to learn about it, and some of that needs a GPU's libraries.
 NOT_INSPECTED = "failed to be inspected"
+# It says these too if it cannot import the code that came with the model.
+NOT_FOUND = ("are not supported for now", "Cannot find model module")
 # Whether a model can be split in these ways does not depend on the GPUs.
 SPLIT = ("tensor_parallel_size", "enable_expert_parallel")
 
@@ -81,9 +84,18 @@ def _judge_model(engine_args: Any) -> None:
         except ValueError as error:
             if NOT_INSPECTED in str(error):
                 raise Unjudged(error) from None
+            if any(words in str(error) for words in NOT_FOUND) and _runs_own_code(engine_args):
+                raise Unjudged("the model's own code may need a GPU to be imported") from None
             raise
         model.verify_with_parallel_config(ParallelConfig(**split))
     resolved.check_model(model)
+
+
+def _runs_own_code(engine_args: Any) -> bool:
+    config = Path(engine_args.model, "config.json")
+    return bool(
+        engine_args.trust_remote_code and config.is_file() and b'"auto_map"' in config.read_bytes()
+    )
 
 
 if __name__ == "__main__":
