@@ -15,11 +15,12 @@ test its tier, its xdist group and its turn. Leave the engine in service; the po
 for you. A request ends in milliseconds, so hold one in flight with `engine.slowly()`.
 
 A test that needs the engine's own classes goes in any file of tests/*/inside. See inside.py.
+kinds.py and fairness.py have those of them that hold for every engine.
 """
 
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("blocks", "restart", "stock", "steps")),
+    *(f"{__name__}.{name}" for name in ("blocks", "kinds", "restart", "stock", "steps")),
     "tests.gate.clients",
 )

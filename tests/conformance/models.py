@@ -12,6 +12,10 @@ from devcluster.setup.cache import CHECKOUT
 
 PAGE = CHECKOUT / "docs" / "models.md"
 ENGINES = {"SGLang": "tests.sglang.models", "vLLM": "tests.vllm.models"}
+STAND_IN = (
+    "tests/conformance/kinds.py::"
+    "test_a_hit_from_the_store_gives_the_same_answer_and_only_in_its_boundary"
+)
 HEADINGS = ("Models", "Engine", "State", "Served", "With a store", "Tested", "Note")
 TABLE = re.compile(rf"^\| {HEADINGS[0]} \|.*\n(\|.*\n)*", re.MULTILINE)
 

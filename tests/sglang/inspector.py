@@ -34,6 +34,7 @@ def after(owner, name, then):
 
 
 def layers_of(pool):
+    pool = getattr(pool, "full_kv_pool", pool)
     return pool.k_buffer + pool.v_buffer if hasattr(pool, "k_buffer") else pool.kv_buffer
 
 
@@ -58,6 +59,10 @@ class Inspector(Inspection):
 
     def has_decoded(self, name):
         return any(name in one for one in self.decoded)
+
+    def window_has_data(self):
+        pool = getattr(self.scheduler.tp_worker.model_runner.token_to_kv_pool, "swa_kv_pool", None)
+        return bool(pool) and any(bool(layer.any()) for layer in layers_of(pool))
 
     def count_steps(self):
         return len(self.steps)

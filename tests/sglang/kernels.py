@@ -1,10 +1,12 @@
 """An SGLang plugin, for the tests alone: in plain torch, kernels that this build lacks.
 
-With them, SGLang's own code drafts a chain of tokens and verifies it, with overlap on, and HiCache
+With them, SGLang's own code drafts tokens and verifies them, with overlap on, and HiCache
 copies MLA's and an indexer's pages. They know nothing of kvseal.
 """
 
 import copy
+import ctypes
+import functools
 
 import torch
 
@@ -61,14 +63,18 @@ def _speculation():
     allocation.assign_req_to_token_pool_cpu = _write_rows
     cache_locs.assign_extend_cache_locs_cpu = _read_rows
     cache_locs.assign_draft_cache_locs_contiguous_cpu = _read_ahead
-    cache_move.copy_all_layer_kv_cache_cpu = lambda *_: None  # a chain needs it only to warm up
+    cache_move.copy_all_layer_kv_cache_cpu = _copy_slots
+    eagle.fill_accept_out_cache_loc_cpu = _accepted_slots
     eagle.fill_bonus_tokens_cpu = _last_accepted
-    spec_tree.sgl_build_tree_kernel_efficient_cpu = _build_chain
-    spec_tree.sgl_verify_tree_greedy_cpu = _verify_chain
+    spec_tree.sgl_build_tree_kernel_efficient_cpu = _build_tree
+    spec_tree.sgl_verify_tree_greedy_cpu = _verify_tree
     overlap_utils.gather_spec_extras = lambda rows, *tables: [
         None if table is None else table[rows] for table in tables
     ]
     speculative_hook._disable_overlap_schedule_for_cpu = lambda _: None
+    speculative_hook._handle_eagle_family = functools.partial(
+        _in_any_pages, speculative_hook._handle_eagle_family
+    )
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.Tensor.record_stream = torch.cuda.synchronize = lambda *_: None
 
@@ -81,7 +87,8 @@ def _write_rows(rows, table, starts, stops, slots, _):
 
 def _read_rows(rows, table, starts, stops, slots, _):
     runs = zip(rows, starts, stops, strict=True)
-    slots[:] = torch.cat([table[row, start:stop] for row, start, stop in runs])
+    found = torch.cat([table[row, start:stop] for row, start, stop in runs])
+    slots[: len(found)] = found
 
 
 def _read_ahead(rows, table, lengths, slots, width, branches, steps):
@@ -92,19 +99,55 @@ def _last_accepted(tokens, counts, last, width):
     last[:] = tokens.view(-1, width)[torch.arange(len(counts)), counts - 1]
 
 
-def _build_chain(_, __, lengths, mask, positions, nodes, children, siblings, branches, *more):
-    assert branches == 1
-    chain = torch.arange(nodes.size(1))
-    positions[:] = (lengths[:, None] + chain).flatten()
+def _accepted_slots(accepted, slots, packed):
+    own = slots[accepted[accepted >= 0]]
+    packed[: len(own)] = own
+
+
+def _copy_slots(addresses, strides, targets, sources):
+    for address, stride in zip(addresses.tolist(), strides.tolist(), strict=True):
+        rows = [ctypes.string_at(address + slot * stride, stride) for slot in sources.tolist()]
+        for slot, row in zip(targets.tolist(), rows, strict=True):
+            ctypes.memmove(address + slot * stride, row, stride)
+
+
+def _build_tree(parents, chosen, lengths, mask, positions, nodes, children, siblings, topk, *more):
+    """It leaves the mask alone: torch's attention takes none, and so can verify only a chain."""
     nodes[:] = torch.arange(nodes.numel()).view_as(nodes)
-    children[:, :-1] = chain[1:]
+    for at, (guesses, its) in enumerate(zip(chosen.tolist(), parents.tolist(), strict=True)):
+        above = [1 + guesses.index(its[one // topk]) if one >= topk else 0 for one in guesses]
+        depths = [0]
+        for parent in above:
+            depths.append(depths[parent] + 1)
+        positions.view_as(nodes)[at] = lengths[at] + torch.tensor(depths)
+        for node, parent in reversed(list(enumerate(above, 1))):
+            siblings[at, node], children[at, parent] = int(children[at, parent]), node
 
 
-def _verify_chain(predicts, accept_index, accept_token_num, candidates, target_predict, **tree):
-    accept_token_num[:] = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
-    accepted = torch.arange(candidates.size(1)) <= accept_token_num[:, None]
-    accept_index[:] = tree["retrive_index"].where(accepted, -1)
-    predicts[:] = target_predict.where(accepted, 0).flatten()
+def _verify_tree(predicts, accept_index, accept_token_num, candidates, target_predict, **tree):
+    nodes, children, siblings = (
+        tree[f"retrive_{name}"].tolist() for name in ("index", "next_token", "next_sibling")
+    )
+    for at, (guesses, wanted) in enumerate(
+        zip(candidates.tolist(), target_predict.tolist(), strict=True)
+    ):
+        path, node = [0], children[at][0]
+        while node >= 0:
+            is_right = guesses[node] == wanted[path[-1]]
+            path += [node] * is_right
+            node = (children if is_right else siblings)[at][node]
+        accept_token_num[at] = len(path) - 1
+        for depth, node in enumerate(path):
+            accept_index[at, depth], predicts[nodes[at][node]] = nodes[at][node], wanted[node]
+
+
+def _in_any_pages(handle, settings):
+    """SGLang's last check is that its own kernels can verify a tree in pages."""
+    try:
+        handle(settings)
+    except ValueError as error:
+        if "with page_size > 1 is only supported" not in str(error):
+            raise
 
 
 def _draft_attention():

@@ -1,9 +1,8 @@
 """The models that the tests of kinds of state stand for."""
 
-from tests.conformance.models import Model
+from tests.conformance.models import STAND_IN, Model
 
 LIVE = "tests/sglang/test_models.py::test_a_hit_from_the_store_gives_the_same_tokens_in_any_group"
-STAND_IN = "tests/sglang/inside/kinds.py::test_every_buffer_is_zero_before_its_next_owner_has_it"
 IMAGES = "tests/sglang/test_images.py::test_an_image_is_a_hit_in_its_boundary_alone_and_not_stored"
 
 MODELS = [
@@ -32,7 +31,7 @@ MODELS = [
         "Window and full",
         "live",
         test=LIVE,
-        note="Window layers keep their whole history.",
+        note="In a pipeline, window layers keep their whole history.",
     ),
     Model(
         "Qwen2-VL and others that see",

@@ -35,7 +35,7 @@ class Case:
 
 
 CASES = {
-    "window": Case("gemma2"),
+    "window": Case("gemma2", entries=2),
     "MLA on two ranks": Case("deepseek_v3", "--tp-size=2", ranks=2),
     "draft": Case("llama", f"--speculative-algorithm=EAGLE {DRAFTING}", entries=2, drafts=True),
     "data-parallel attention": Case("qwen3", "--tp-size=2 --attn-dp-size=2", ranks=2, groups=2),
@@ -89,8 +89,10 @@ def test_each_group_gives_a_hit_in_a_boundary_alone_and_a_purge_zeroes_every_ran
         assert [one.cached for one in answers] == [0, 0, 2 * BLOCK]
         assert said(answers[0]) == said(answers[1]) == said(answers[2])
     assert all(map(engine.pool, range(case.ranks)))
+    assert engine.inspect("window_has_data") == (case.kind == "gemma2")
     apply(engine, env, tenants=dict.fromkeys(("acme", "zephyr"), TenantPolicy(generation=1)))
     assert not any(map(engine.pool, range(case.ranks)))
+    assert not engine.inspect("window_has_data")
 
 
 def test_a_hit_from_the_store_gives_the_same_tokens_in_any_group(live, store):

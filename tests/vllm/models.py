@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.conformance.models import Model
+from tests.conformance.models import STAND_IN, Model
 
 POOL = 40
 
@@ -37,7 +37,7 @@ LIVE = {
     "eagle": Live("llama", (FULL,), flags="--spec-method=eagle --spec-tokens=3", draft="eagle"),
     "stages": Live("llama", (FULL,), flags=STAGES, ranks=2),
 }
-# inside/kinds.py has their layers.
+# inside/architectures.py has their layers.
 STAND_INS = {
     *("window", "chunked", "recurrent", "recurrent with checkpoints", "recurrent with a draft"),
     *("indexer with a draft", "scales", "compressed", "stages"),
@@ -52,10 +52,7 @@ def live(names, state, case, note=""):
 
 def stand_in(names, state, case, note=""):
     assert case in STAND_INS
-    test = "test_another_core_gets_a_hit_from_the_store_and_only_in_that_boundary"
-    return Model(
-        names, state, "stand-in", test=f"tests/vllm/inside/kinds.py::{test}[{case}]", note=note
-    )
+    return Model(names, state, "stand-in", test=f"{STAND_IN}[{case}]", note=note)
 
 
 def refused(names, state, why):

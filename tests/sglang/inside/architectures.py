@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from kvseal.engines.sglang.flags import ONE_POOL
 from tests.sglang.inside.core import MODEL, VOCABULARY
 
 # On a CPU, SGLang has no other kind for MLA.
@@ -41,8 +42,9 @@ QWEN = SMALL | {
     **{"linear_num_key_heads": 1, "linear_num_value_heads": 1},
 }
 GEMMA = SMALL | {
-    "architectures": ["Gemma2ForCausalLM"],
-    "model_type": "gemma2",
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "layer_types": ["sliding_attention", "full_attention"],
     **{"num_hidden_layers": 2, "hidden_size": 16, "head_dim": 16, "sliding_window": 24},
     "hidden_act": "gelu_pytorch_tanh",
     **{"num_attention_heads": 1, "num_key_value_heads": 1},
@@ -52,7 +54,7 @@ MODULES = {
     "deepseek_v3": ("deepseek_v2", "llama_eagle"),
     "glm_moe_dsa": ("glm4_moe",),
     "qwen3_5_text": ("qwen3_5_text", "qwen3_5_mtp"),
-    "gemma2": ("gemma2",),
+    "gemma3_text": ("gemma3_causal", "llama_eagle"),
 }
 
 HYBRID = (
@@ -64,6 +66,14 @@ FP8 = "--kv-cache-dtype=fp8_e4m3"
 DRAFTING = (
     *("--speculative-algorithm=EAGLE", "--speculative-num-steps=5"),
     *("--speculative-eagle-topk=1", "--speculative-num-draft-tokens=6"),
+)
+TREE = ("--speculative-num-steps=3", "--speculative-eagle-topk=2")
+# As in its recipe for throughput. The tests' core is the first group, and the other is kept busy.
+TWO_GROUPS = (
+    "--tp-size=2",
+    "--attn-dp-size=2",
+    "--chunked-prefill-size=256",
+    "--max-running-requests=16",
 )
 
 
@@ -84,6 +94,15 @@ class Architecture:
     def bigrams(self):
         """Whether SGLang's tree knows that a draft's KV depends on the next token."""
         return self.drafts and not self.recurs
+
+    @property
+    def has_window_pool(self):
+        return self.config is GEMMA and ONE_POOL not in self.args
+
+    @property
+    def stays_on_the_device(self):
+        """Whether the host need read nothing back from a GPU."""
+        return not (self.has_window_pool or {TREE[-1], TWO_GROUPS[1]} & {*self.args})
 
     @property
     def overlaps(self):
@@ -122,5 +141,14 @@ ARCHITECTURES = {
     "Qwen3.5, every checkpoint, no overlap": Architecture(
         QWEN, (*HYBRID, "--hybrid-cache-checkpoints-level=3", "--disable-overlap-schedule")
     ),
-    "Gemma": Architecture(GEMMA, ("--disable-hybrid-swa-memory",), grain=16),
+    "Gemma": Architecture(GEMMA, grain=16),
+    "Gemma, EAGLE": Architecture(GEMMA, (*DRAFTING, "--enable-mixed-chunk"), EAGLE, grain=16),
+    "Gemma, no store, no overlap": Architecture(
+        GEMMA, ("--disable-overlap-schedule",), store=False, grain=16
+    ),
+    "Gemma, one pool": Architecture(GEMMA, (ONE_POOL,), grain=16),
+    "GLM-5.3, data-parallel": Architecture(GLM, (FP8, *TWO_GROUPS)),
+    "GLM-5.3, data-parallel, MTP": Architecture(GLM, (FP8, *TWO_GROUPS, *DRAFTING)),
+    "Gemma, a tree": Architecture(GEMMA, (*DRAFTING, *TREE), EAGLE, grain=16),
+    "Qwen3.5, a tree": Architecture(QWEN, (*HYBRID, *DRAFTING, *TREE)),
 }

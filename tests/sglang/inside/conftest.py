@@ -17,14 +17,16 @@ from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.plugins import load_plugins
 
-from kvseal.engines.sglang.launcher import STORE_ARGS
+from kvseal.engines.sglang.flags import STORE_ARGS
+from tests.conformance import kinds
 from tests.sglang import kernels
 from tests.sglang.inside.architectures import ARCHITECTURES
 from tests.sglang.inside.core import ENV, Core, saved
+from tests.sglang.inside.rig import Kind
 
 CORES = {"core", "stored", "stock", "stock_with_hicache", "kind", "stock_kind"}
 # The other architectures are wide.
-USUAL = {"GLM-5.3, MTP", "Qwen3.5, MTP"}
+USUAL = {"GLM-5.3, MTP", "Qwen3.5, MTP", "Gemma"}
 POOL = ["--max-total-tokens=256", "--context-length=256", "--max-running-requests=8"]
 POOL += ["--chunked-prefill-size=32", "--page-size=4"]
 LARGER_POOL = ["--max-total-tokens=768", "--context-length=512", "--max-running-requests=8"]
@@ -34,8 +36,7 @@ FREE_BYTES = {True: 2 << 30, False: 11 << 30}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "faults: leaves its core with a fault, so it runs last")
-    config.addinivalue_line("markers", "having: is only for the architectures that have these")
+    kinds.add_markers(config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -84,9 +85,7 @@ def _made_of(architecture, sealed):
         # On a CPU it would refuse fp8.
         mock.patch.object(kv_cache_configurator, "current_platform", not_a_cpu),
     ):
-        core = Core(*args, sealed=sealed, model=architecture.config)
-    core.grain = architecture.grain
-    return core
+        return Kind(architecture, *args, sealed=sealed)
 
 
 def _left_empty(core):
@@ -128,19 +127,17 @@ def stock_with_hicache():
 
 
 def pytest_generate_tests(metafunc):
-    if "architecture" in metafunc.fixturenames:
-        has = metafunc.definition.get_closest_marker("having")
-        cases = [
-            pytest.param(one, id=name, marks=[] if name in USUAL else [pytest.mark.wide])
-            for name, one in ARCHITECTURES.items()
-            if not has or all(getattr(one, what) for what in has.args)
-        ]
-        metafunc.parametrize("architecture", cases)
+    kinds.parametrize(metafunc, ARCHITECTURES, USUAL)
 
 
 @pytest.fixture
 def kind(architecture):
     yield from _left_empty(_made_of(architecture, sealed=True))
+
+
+@pytest.fixture
+def stored_kind(kind):
+    return kind
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ A process can hold only one.
 
 import array
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import zmq
+from sglang.srt import server_args
 from sglang.srt.managers import io_struct as messages
 from sglang.srt.managers import scheduler as stock
 from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper
@@ -26,6 +28,7 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 from kvseal.core.pod import Pod
 from kvseal.engines.sglang import process
 from kvseal.engines.sglang.control import TimedCall
+from kvseal.engines.sglang.environment import RENDEZVOUS
 from kvseal.state.snapshot import PolicySnapshot
 from tests.sglang.inside.stand_in import RIGHT, Draft, Hybrid, Model, values_in
 from tests.vllm import mounts
@@ -65,9 +68,23 @@ def settings(*args, model=MODEL):
     return made
 
 
+def _ports(chosen):
+    """Unix sockets alone, as kvseal's server has it."""
+    with mock.patch.object(server_args, "attn_dp_enabled_of", return_value=False):
+        return PortArgs.init_new(chosen)
+
+
 def _scheduler(args, sealed, model):
+    """With two data-parallel groups it forks, and returns in the process of each."""
     chosen = settings(*args, *["--radix-cache-backend=kvseal"] * sealed, model=model)
-    made = []
+    made, ports, rank = [], _ports(chosen), 0
+    if "--attn-dp-size=2" in args:
+        ENV[RENDEZVOUS] = f"file://{tempfile.mkdtemp()}/group"
+        ENV["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
+            [",".join(map(str, os.sched_getaffinity(0)))] * 2
+        )
+        if rank := int(os.fork() == 0):
+            ports = dataclasses.replace(_ports(chosen), nccl_port=ports.nccl_port)
     # If the start fails, the half-made scheduler's sockets would wait for their peers for ever.
     zmq.Context.term = lambda _: None
 
@@ -82,7 +99,8 @@ def _scheduler(args, sealed, model):
         mock.patch.object(stock.psutil.Process, "send_signal"),
         contextlib.suppress(_Pause),
     ):
-        run(chosen, PortArgs.init_new(chosen), 0, 0, 0, None, SimpleNamespace(send=None))
+        group = rank if RENDEZVOUS in ENV else None
+        run(chosen, ports, rank, rank, 0, group, SimpleNamespace(send=None))
     return made[0]
 
 
@@ -94,8 +112,8 @@ class Core:
         self.models = [model(self, scheduler.tp_worker.model_runner)]
         if speculator := scheduler.draft_worker:
             self.models.append(Draft(self, speculator.draft_worker.draft_runner, "draft "))
-        self.buffers = {name: its for one in self.models for name, its in one.buffers.items()}
-        self.buffers |= self.models[0].states
+        self.tensors = {name: its for one in self.models for name, its in one.buffers.items()}
+        self.tensors |= self.models[0].states
         self.kv = [layer.flatten(0, 1) for layer in self.models[0].layers[:1]]
         self.table = scheduler.req_to_token_pool.req_to_token
         self._inbox, self._turns = [], 0
@@ -108,7 +126,8 @@ class Core:
         SenderWrapper.send_output = lambda _, *args: self._take(args[0])
         with contextlib.suppress(_Pause):
             _start_loop(scheduler)
-        if sealed:
+        self.is_first = scheduler.world_group.rank_in_group == 0
+        if sealed and self.is_first:
             self.follow()
 
     def forget(self):
@@ -145,6 +164,9 @@ class Core:
 
     def follow(self, **changes):
         mounts.set_policy(ENV, **changes)
+        self.read_policy()
+
+    def read_policy(self):
         snapshot = PolicySnapshot.read(Pod.from_env(), time.time())
         self._inbox.append(messages.SetInternalStateReq(server_args=snapshot))
 
@@ -212,4 +234,4 @@ class Core:
 
     def held(self):
         """Every value in the pool but zero."""
-        return values_in(itertools.chain(*self.buffers.values(), self.models[0].scratch))
+        return values_in(itertools.chain(*self.tensors.values(), self.models[0].scratch))

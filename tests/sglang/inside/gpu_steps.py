@@ -80,7 +80,7 @@ def test_it_would_wait_if_the_pages_were_read_from_the_device(core):
         assert any(step.get("waits") for step in decode_in_a_full_pool(core))
 
 
-@pytest.mark.having("drafts")
+@pytest.mark.having("drafts", "stays_on_the_device")
 def test_nor_does_a_step_that_speculates_and_takes_pages(kind):
     with on_a_gpu(kind) as gpu:
         for number in range(4):
@@ -121,7 +121,7 @@ def test_nor_does_a_step_in_which_a_request_starts_or_ends(core):
     assert waits_as_requests_come_and_go(core, 32) == 0
 
 
-@pytest.mark.having("bigrams")
+@pytest.mark.having("bigrams", "stays_on_the_device")
 def test_nor_does_one_with_a_draft_and_a_store(kind):
     mixes = kind.scheduler.is_mixed_chunk  # such a step takes pages twice
     assert waits_as_requests_come_and_go(kind, 64) == 0 or mixes

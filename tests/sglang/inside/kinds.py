@@ -1,8 +1,5 @@
-"""Each promise, for each kind of state. SGLang's scheduler, pools and draft worker are real."""
+"""Each kind of state, in SGLang's own pools: the shared suite, and SGLang's own ways."""
 
-import asyncio
-import re
-import struct
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,27 +7,15 @@ import pytest
 import torch
 
 from kvseal.core.errors import ConfigError
-from kvseal.core.pod import Pod
-from kvseal.engines.contract import Failed
-from kvseal.engines.launch import self_test
 from kvseal.engines.sglang import pool
-from kvseal.engines.sglang.control import ANSWER_TOKENS
 from kvseal.engines.sglang.offload import keys
-from kvseal.engines.sglang.tracker import STOPPED
-from tests.sglang.inside.checks import after, in_row
+from tests.conformance.kinds import Kinds
 from tests.sglang.inside.core import tokens
-from tests.sglang.inside.offload import on_host
-from tests.sglang.inside.stand_in import REJECTED, WRONG, values_in
-from tests.sglang.inside.tree import purge, retracting
+from tests.sglang.inside.tree import retracting
 
 
-def prompt_of(core, hits=2):
-    return tokens(hits * core.grain + 3)
-
-
-def holding(core, values):
-    """The buffers in which any of these are."""
-    return {name for name, layers in core.buffers.items() if values_in(layers) & set(values)}
+class TestKinds(Kinds):
+    pass
 
 
 def relayed(core):
@@ -45,46 +30,6 @@ def relayed(core):
     meanwhile = {bool(one.any()) for one in parts}
     core.drain()
     return meanwhile, {bool(one.any()) for one in parts}
-
-
-def residue(core):
-    """The buffers in which a tenant was given memory that held another's tokens."""
-    theirs = set()
-    for number in range(14):
-        core.run(f"earlier {number}", prompt := tokens(200), "earlier", max_tokens=4)
-        theirs.update(prompt)
-    core.run("next", tokens(200), "next")
-    return {name for name, values in core.found["next"].items() if values & theirs}
-
-
-def test_a_prompt_gets_a_hit_in_its_own_boundary_and_in_no_other(kind):
-    assert kind.run("first", prompt := prompt_of(kind), max_tokens=9) == 0
-    assert kind.run("other", prompt, "zephyr", max_tokens=9) == 0
-    assert kind.run("again", prompt, max_tokens=9) == 2 * kind.grain
-
-
-def test_a_stock_core_gives_one_tenant_anothers_hit(stock_kind):
-    stock_kind.run("first", prompt := prompt_of(stock_kind), salt=None)
-    assert stock_kind.run("other", prompt, salt=None) == 2 * stock_kind.grain
-
-
-def test_every_buffer_is_zero_before_its_next_owner_has_it(kind):
-    assert residue(kind) == set()
-
-
-def test_a_stock_core_leaves_a_tenants_tokens_in_every_buffer(stock_kind):
-    assert residue(stock_kind) == stock_kind.buffers.keys()
-
-
-@pytest.mark.parametrize(
-    "end", [lambda core: core.tick(3601), lambda core: purge(core, "acme")], ids=["expiry", "purge"]
-)
-def test_an_idle_core_zeroes_every_buffer(kind, end):
-    kind.run("first", prompt := prompt_of(kind), max_tokens=9)
-    assert holding(kind, prompt) == kind.buffers.keys()
-    end(kind)
-    kind.step(2)
-    assert kind.held() == set()
 
 
 @pytest.mark.parametrize("batching", ["Shared", "PerBoundary"])
@@ -152,167 +97,60 @@ def test_a_buffer_of_a_drafts_that_nobody_has_reviewed_stops_the_start_by_name(s
 
 
 @pytest.mark.having("store")
-def test_a_hit_from_the_store_fills_every_buffer_and_only_in_its_own_boundary(kind):
-    kind.run("first", prompt := prompt_of(kind), max_tokens=9)
-    kind.tick(3601)
-    kind.step(2)
-    assert kind.held() == set()
-    assert kind.run("other", prompt, "zephyr") == 0
-    assert kind.run("again", prompt, max_tokens=9) == 2 * kind.grain
-    kind.step_until(lambda: not on_host(kind))
-
-
-@pytest.mark.having("store")
 def test_a_page_that_any_pool_lacks_is_computed_afresh_and_saved_again(kind):
     kind.follow(scrub="Immediate")
     for name, stored in kind.scheduler._storage._pools.items():
         with mock.patch.object(stored, "save", lambda _, prompts, __: [True] * len(prompts)):
-            kind.run(f"{name} first", prompt := prompt_of(kind))
+            kind.run(f"{name} first", prompt := kind.prompt())
         assert kind.run(f"{name} afresh", prompt) == 0
         assert kind.run(f"{name} again", prompt) == 2 * kind.grain
-
-
-@pytest.mark.having("store", "drafts")
-def test_a_rejected_guess_is_never_stored(kind):
-    entries, stored, drafted = kind.scheduler._storage._entries, [], set()
-
-    def put_many(items, put=entries.put_many):
-        stored.extend(bytes(payload) for _, payload in items)
-        return put(items)
-
-    with mock.patch.object(entries, "put_many", put_many):
-        kind.add("first", prompt := prompt_of(kind), max_tokens=2 * kind.grain)
-        kind.step_until(lambda: drafted.update(kind.held()) or "first" in kind.endings)
-        kind.drain()
-    assert REJECTED in drafted
-    assert not any(struct.pack("f", REJECTED) * 2 in one for one in stored)
-    kind.follow(scrub="Immediate")
-    assert kind.run("next turn", prompt + kind.sent["first"]) == 4 * kind.grain
-
-
-@pytest.mark.having("store", "bigrams")
-def test_a_drafts_page_is_not_loaded_for_a_prompt_that_goes_on_otherwise(kind):
-    kind.follow(scrub="Immediate")
-    kind.run("first", prompt := prompt_of(kind))
-    assert kind.run("other end", prompt[:-3] + tokens(3)) == kind.grain
 
 
 @pytest.mark.having("store")
 def test_the_pages_of_a_prompt_are_saved_under_the_names_that_the_budget_expects(kind):
     storage, names = kind.scheduler._storage, []
     with mock.patch.object(storage.returning, "returns", lambda saved: names.extend(saved) or 0):
-        kind.run("first", prompt_of(kind))
+        kind.run("first", kind.prompt())
     size, ahead = kind.scheduler.page_size, storage.returning._ahead
     assert set(names) == set(keys.of_prompt(kind.requests["first"], size, ahead))
 
 
-# The self-test
+@pytest.mark.having("store", "drafts")
+def test_whole_pages_of_an_answer_are_stored_with_none_of_the_rejected_guesses(kind):
+    with kind.guessing():
+        kind.run("first", prompt := kind.prompt(), max_tokens=2 * kind.grain)
+    kind.follow(scrub="Immediate")
+    assert kind.run("next turn", prompt + kind.sent["first"]) == 4 * kind.grain
 
 
-class Control:
-    longest_prompt = 500
-
-    def __init__(self, core):
-        self._core = core
-
-    async def ask(self, call):
-        return [self._core.ask(call)]
-
-    async def send(self, _, prompt, salt):
-        name = str(len(self._core.prompts))
-        self._core.add(name, prompt, salt=salt, max_tokens=ANSWER_TOKENS)
-        self._core.drain()
-        return self._core.requests[name].cached_tokens
-
-    async def self_test(self):
-        (attached,) = await self_test.attach(self)
-        assert attached.caches
-        await self_test.run(self, Pod.from_env(), attached)
+# Windows
 
 
-def test_the_self_test_passes_and_decodes(kind):
-    asyncio.run(Control(kind).self_test())
-    assert kind.steps.count(["0"]) >= 2
+@pytest.mark.having("has_window_pool")
+def test_window_layers_give_up_the_pages_that_their_window_has_left(kind):
+    ledgers = kind.scheduler.supervisor.ledger.spaces
+    kind.add("long", tokens(9), max_tokens=170)
+    kind.step_until(lambda: len(kind.sent["long"]) > 150)
+    kind.tick()
+    assert ledgers["windows"].states()["pinned"] < ledgers["kv"].states()["pinned"] - 4
+    kind.drain()
+    assert kind.is_sound("long")
 
 
-def test_the_self_test_fails_if_it_finds_no_data_in_one_of_the_pools(kind):
-    """As it would if the model wrote to other tensors than those that kvseal zeroes."""
-    guard, unseen = kind.scheduler._steps.guard, []
-
-    def begin(plan, begin=guard.begin):
-        for layer in unseen if any(one.witness for one in plan.changes.values()) else ():
-            layer.zero_()
-        begin(plan)
-
-    for part in ("keys|latents", "index", "draft", "recurrent|convolution"):
-        guard._witnessed.clear()
-        unseen = [one for name, its in kind.buffers.items() if re.match(part, name) for one in its]
-        if unseen:
-            with mock.patch.object(guard, "begin", begin), pytest.raises(Failed, match="not see"):
-                asyncio.run(Control(kind).self_test())
-
-
-# Faults
-
-
-@pytest.mark.faults
-def test_anothers_slot_stops_that_request_alone(kind, architecture):
-    places = {"its prefix": ("prepare_for_extend", 0), "its own part": ("prepare_for_decode", -1)}
-    if architecture.drafts:
-        places["where it drafts"] = ("prepare_for_decode", 2)
-    for where, (when, offset) in places.items():
-        kind.forget()
-        kind.run("victim", theirs := prompt_of(kind, 1), "victim")
-        kind.run("earlier", own := prompt_of(kind, 1))
-        with after(when, in_row(offset and len(own) + offset)(kind.slot_of(theirs[0]))):
-            kind.add("reader", own, max_tokens=20)
-            kind.drain()
-        assert kind.endings["reader"] == STOPPED, where
-        assert not kind.read["reader"] & set(theirs), where
-        assert WRONG not in kind.sent["reader"], where
-        kind.run("victim again", theirs, "victim")
-
-
-def misled_state(core, meddle):
-    """The reader has a hit of its own, and is led to the victim's state. Returns that state."""
-    core.forget()
-    core.run("victim", theirs := prompt_of(core, 1), "victim")
-    core.run("earlier", own := prompt_of(core, 1))
-    state = theirs[core.grain - 1]
-    slot = int((core.buffers["recurrent"][0].flatten(1)[:, 0] == state).nonzero()[0])
-    with after("prepare_for_extend", lambda batch, at, _: meddle(batch, batch.reqs[at], slot)):
-        core.add("reader", own + tokens(core.grain), max_tokens=3)
-        core.drain()
-    return theirs, state
-
-
-def in_table(name):
-    def plant(batch, request, slot):
-        getattr(batch.req_to_token_pool, name)[request.kv.req_pool_idx] = slot
-
-    return plant
-
-
-STATE_PLANTS = {
-    "the state that it starts from": lambda batch, _, slot: batch.mamba_cow_src_indices.fill_(slot),
-    "its working slot": in_table("req_index_to_mamba_index_mapping"),
-    "its checkpoints' slots": in_table("req_index_to_mamba_ping_pong_track_buffer_mapping"),
-    "where its checkpoint goes": lambda batch, _, slot: batch.mamba_track_indices.fill_(slot),
-}
-
-
-@pytest.mark.faults
-@pytest.mark.having("recurs")
-def test_anothers_state_stops_that_request_alone(kind):
-    for where, plant in STATE_PLANTS.items():
-        theirs, state = misled_state(kind, plant)
-        assert kind.endings["reader"] == STOPPED, where
-        assert state not in kind.read["reader"], where
-        kind.run("victim again", theirs, "victim")
-
-
-@pytest.mark.faults
-@pytest.mark.having("recurs")
-def test_a_stock_core_starts_from_anothers_state(stock_kind):
-    _, state = misled_state(stock_kind, STATE_PLANTS["the state that it starts from"])
-    assert state in stock_kind.read["reader"]
+@pytest.mark.having("has_window_pool", "store")
+@pytest.mark.parametrize("is_in_use", [False, True])
+@pytest.mark.parametrize("source", ["a request", "the store"])
+def test_a_node_that_has_lost_its_window_regains_it(kind, is_in_use, source):
+    """A request that computes it gives the node its other pages too, unless those are in use."""
+    storage, ledgers = kind.scheduler._storage, kind.scheduler.supervisor.ledger.spaces
+    kind.run("long", prompt := tokens(120))
+    if is_in_use:
+        kind.add("user", prompt, max_tokens=30)
+        kind.step_until(lambda: kind.sent["user"])
+    kind.evict_windows(4 * kind.page)
+    finds = storage.batch_exists if source == "the store" else lambda *_: 0
+    with mock.patch.object(storage, "batch_exists", finds):
+        assert kind.run("short", prompt[:50]) == 48 * (source == "the store")
+        assert (kind.run("again", prompt[:50]), kind.run("long again", prompt)) == (48, 112)
+    assert [one.states()["pinned"] for one in ledgers.values()] == [0, 0]
+    assert all(map(kind.is_sound, kind.prompts))

@@ -40,54 +40,105 @@ class StandIn:
     states, scratch = {}, ()
 
     def __init__(self, core, runner, name=""):
-        self.core, self._width = core, runner.model_config.hidden_size
-        self.buffers = {name + part: its for part, its in buffers(runner.token_to_kv_pool).items()}
+        self.core, self._width, pool = (
+            core,
+            runner.model_config.hidden_size,
+            runner.token_to_kv_pool,
+        )
+        self.buffers = {name + part: its for part, its in buffers(pool).items()}
         self.layers = [layer for its in self.buffers.values() for layer in its]
+        self.mapping, self._window = getattr(pool, "full_to_swa_index_mapping", None), None
+        if self.mapping is not None:
+            self._window = runner.sliding_window_size
+            self.buffers |= {
+                f"window {part}": its for part, its in buffers(pool.swa_kv_pool).items()
+            }
         runner.model.forward = self.forward
 
     def forward(self, tokens, positions, batch, **_):
-        requests = self.core.scheduler.cur_batch_for_debug.reqs
-        counts, reads_prompts = self._counts(tokens, batch), batch.forward_mode.name in PROMPTS
-        rows = self.core.table[batch.req_pool_indices]
-        runs = list(zip(requests, rows, positions.split(counts), strict=True))
+        """Data-parallel attention may pad the batch, whose first requests are the real ones."""
+        requests, reads_prompts = self._requests(), batch.forward_mode.name in PROMPTS
+        counts = self._counts(tokens, batch)
+        rows, real = self.core.table[batch.req_pool_indices[: len(requests)]], sum(counts)
+        runs = [
+            (request, row, run.tolist())
+            for request, row, run in zip(
+                requests, rows, positions[:real].split(counts), strict=True
+            )
+        ]
         for request, row, run in runs if reads_prompts else ():
             self._note_residue(request.rid, row[run[0] : run[-1] + 1])
-        for layer in self.layers:
-            layer[self._at(batch.out_cache_loc)] = tokens[:, None].float()
-        answers = [
-            self._answer(request, self._read(request, row[: position + 1]))
-            for request, row, run in runs
-            for position in run[-1 if reads_prompts else 0 :].tolist()
-        ]
-        logits = torch.eye(1 + WRONG)[answers]
+        for _, layer, at in self._places(batch.out_cache_loc[:real]) if real else ():
+            layer[at] = tokens[:real, None].float()
+        answers = []
+        for at, (request, row, run) in enumerate(runs):
+            paths = [range(len(run))] if reads_prompts else self._paths(batch, at, run)
+            read = self._read(request, row[: run[0] + len(run)], run[0])
+            answers += (self._answer(request, read, run[0], path) for path in paths)
+        answers += [RIGHT] * ((batch.batch_size if reads_prompts else len(tokens)) - len(answers))
+        # A tree of guesses takes the second best too.
+        logits = 9 * torch.eye(1 + WRONG)[answers] + 8 * torch.eye(1 + WRONG)[RIGHT]
         return LogitsProcessorOutput(logits, hidden_states=self._hidden(tokens, answers))
 
-    def _counts(self, tokens, batch):
-        if batch.forward_mode.name in PROMPTS:
-            return batch.extend_seq_lens.tolist()
-        return [len(tokens) // batch.batch_size] * batch.batch_size
+    def _requests(self):
+        return self.core.scheduler.cur_batch_for_debug.reqs
 
-    def _answer(self, request, read):
-        wanted = (self.core.prompts[request.rid] + [RIGHT] * len(read[0]))[: len(read[0])]
-        is_sound = read == [wanted] * len(read) and request.rid not in self.core.misled
-        return RIGHT if is_sound else WRONG
+    def _counts(self, tokens, batch):
+        if not (requests := self._requests()):
+            return []
+        if batch.forward_mode.name in PROMPTS:
+            return batch.extend_seq_lens.tolist()[: len(requests)]
+        return [len(tokens) // batch.batch_size] * len(requests)
+
+    def _paths(self, batch, at, run):
+        """For each of a request's tokens, which of them it attends to. Guesses may form a tree."""
+        if not batch.forward_mode.is_target_verify():
+            return [range(position - run[0] + 1) for position in run]
+        children = batch.spec_info.retrieve_next_token[at].tolist()
+        siblings, paths = batch.spec_info.retrieve_next_sibling[at].tolist(), {0: [0]}
+        for node in range(len(run)):
+            child = children[node]
+            while child >= 0:
+                paths[child], child = [*paths[node], child], siblings[child]
+        return [paths[node] for node in range(len(run))]
+
+    def _answer(self, request, read, first, path):
+        wanted = (self.core.prompts[request.rid] + [RIGHT] * (first + len(path)))[
+            : first + len(path)
+        ]
+        is_sound = all(
+            values[: first - start] + [values[first - start + node] for node in path]
+            == wanted[start:]
+            for start, values in read
+        )
+        return RIGHT if is_sound and request.rid not in self.core.misled else WRONG
 
     def _hidden(self, tokens, answers):
         return tokens[:, None].float().repeat(1, self._width)
 
-    def _read(self, request, slots):
-        read = [layer[*self._at(slots), -1].tolist() for layer in self.layers]
+    def _read(self, request, slots, first):
+        """For each layer, the column at which it begins to read, and what it reads."""
+        read = []
+        for part, layer, (pages, within) in self._places(slots):
+            start = max(first - self._window, 0) if part.startswith("window") else 0
+            read.append((start, layer[pages, within, -1].tolist()[start:]))
         self.core.requests[request.rid] = request
-        self.core.read[request.rid].update(*read)
+        self.core.read[request.rid].update(*(values for _, values in read))
         return read
 
     def _note_residue(self, name, slots):
-        pages, found = (
-            self._at(slots)[0].unique(),
-            self.core.found.setdefault(name, defaultdict(set)),
-        )
+        found = self.core.found.setdefault(name, defaultdict(set))
+        for part, layer, (pages, _) in self._places(slots):
+            found[part] |= values_in([layer[pages.unique()]])
+
+    def _places(self, slots):
+        """Each layer, with its buffer's name, and the page and the place in it of each slot."""
+        main = beside = self._at(slots)
+        if self.mapping is not None:
+            beside = self._at(self.mapping[slots])
         for part, layers in self.buffers.items():
-            found[part] |= values_in(layer[pages] for layer in layers)
+            for layer in layers:
+                yield part, layer, beside if part.startswith("window") else main
 
     def _at(self, slots):
         return slots // self.core.page, slots % self.core.page
@@ -95,7 +146,7 @@ class StandIn:
 
 class Model(StandIn):
     def forward(self, *args, **kwargs):
-        self.core.steps.append([one.rid for one in self.core.scheduler.cur_batch_for_debug.reqs])
+        self.core.steps.append([one.rid for one in self._requests()])
         return super().forward(*args, **kwargs)
 
 
@@ -115,10 +166,7 @@ class Hybrid(Model):
 
     def forward(self, tokens, positions, batch, **more):
         self._slots = self._rows.get_mamba_indices(batch.req_pool_indices).long()
-        requests, verifies = (
-            self.core.scheduler.cur_batch_for_debug.reqs,
-            batch.forward_mode.is_target_verify(),
-        )
+        requests, verifies = self._requests(), batch.forward_mode.is_target_verify()
         counts = self._counts(tokens, batch)
         runs = zip(
             requests, self._slots, tokens.split(counts), positions.split(counts), strict=True
@@ -161,12 +209,12 @@ class Hybrid(Model):
 
 
 class Draft(StandIn):
-    def _answer(self, request, read):
+    def _answer(self, request, read, first, path):
         """A draft that reads the wrong KV only guesses badly, so the model speaks up for it."""
-        wanted = self.core.prompts[request.rid][1 : len(read[0]) + 1]
-        if any(one[: len(wanted)] != wanted for one in read):
+        wanted = self.core.prompts[request.rid][1 : first + len(path) + 1]
+        if any(values[: len(wanted)] != wanted for _, values in read):
             self.core.misled.add(request.rid)
-        return RIGHT if len(read[0]) % 3 else REJECTED
+        return RIGHT if (first + len(path)) % 3 else REJECTED
 
     def _hidden(self, tokens, answers):
         return super()._hidden(torch.tensor(answers), answers)

@@ -3,8 +3,10 @@
 import argparse
 import array
 import contextlib
+import functools
 import gc
 import importlib
+import json
 import logging
 import re
 from pathlib import Path
@@ -14,6 +16,8 @@ from unittest import mock
 import pytest
 import sglang
 import torch
+from sglang.srt.arg_groups import model_hook
+from sglang.srt.arg_groups.model_hook import declare_resolution
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend
 from sglang.srt.entrypoints.openai import parallel_prompt_encode as prompts
@@ -25,12 +29,13 @@ from transformers import AutoTokenizer
 from kvseal import Keyring
 from kvseal.core.errors import ConfigError
 from kvseal.engines.patches import UNCACHED
-from kvseal.engines.sglang import intake, pool, process, resolved
+from kvseal.engines.sglang import fitting, intake, pool, process, resolved
+from kvseal.engines.sglang.flags import PAGE_SIZE, STORE_ARGS
 from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 from tests.sglang.inside import core
-from tests.sglang.inside.architectures import DRAFTING
+from tests.sglang.inside.architectures import DRAFTING, EAGLE, TREE
 from tests.sglang.inside.core import tokens
 
 
@@ -82,16 +87,45 @@ def test_a_resolved_setting_is_refused_by_name():
     assert "a pipeline" in judge("--pp-size=2", "--enable-hierarchical-cache")
 
 
+def fitted(*args):
+    usual = [*json.loads(core.ENV["DEVICE_ARGS"]), f"--model-path={core.saved(core.MODEL)}"]
+    return resolving_view(fitting.resolve([PAGE_SIZE, *usual, *args, *STORE_ARGS]))
+
+
+def test_a_store_is_left_out_if_sglang_turns_its_radix_cache_off_for_the_model(monkeypatch):
+    def for_this_model(settings):
+        declare_resolution(settings, "a model", disable_radix_cache=True)
+
+    assert fitted().enable_hierarchical_cache
+    # SGLang compares the two flags between these steps.
+    for step in ("handle_model_specific_adjustments", "handle_model_capability_adjustments"):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                model_hook, step, functools.wraps(getattr(model_hook, step))(for_this_model)
+            )
+            settings = fitted()
+        assert (settings.disable_radix_cache, settings.enable_hierarchical_cache) == (True, False)
+
+
+def test_a_tree_of_guesses_gets_sglangs_own_page_size_if_its_kernels_need_that():
+    drafting = [*DRAFTING, f"--speculative-draft-model-path={core.saved(EAGLE)}"]
+    assert [fitted(*drafting, *more).page_size for more in ((), TREE)] == [16, 1]
+    with pytest.raises(ValueError, match="only supported on"):
+        fitted(*drafting, *TREE, PAGE_SIZE)
+
+
 def test_a_model_that_kvseal_cannot_guard_is_refused():
-    def model(is_generation=True, is_encoder_decoder=False):
-        return refusal(resolved.check_model, SimpleNamespace(**locals()))
+    def model(is_generation=True, is_encoder_decoder=False, is_hybrid_swa=False, named="Other"):
+        described = SimpleNamespace(**locals(), hf_config=SimpleNamespace(architectures=[named]))
+        return refusal(resolved.check_model, described)
 
     assert model() == ""
     assert "embedding" in model(is_generation=False)
     assert "encoder-decoder" in model(is_encoder_decoder=True)
-    assert "windows" in refusal(process._radix_cache, SimpleNamespace(is_hybrid_swa=True))
+    assert "--disable-hybrid-swa-memory" in model(is_hybrid_swa=True)
+    assert model(is_hybrid_swa=True, named="GptOssForCausalLM") == ""
     params = SimpleNamespace(disable=False, enable_mamba_extra_buffer=False)
-    hybrid = SimpleNamespace(is_hybrid_swa=False, is_hybrid_ssm=True, params=params)
+    hybrid = SimpleNamespace(is_hybrid_ssm=True, params=params)
     assert "checkpoints" in refusal(process._radix_cache, hybrid)
 
 

@@ -1,8 +1,34 @@
 import pytest
 
 from kvseal import Keyring
+from tests.conformance import kinds
 from tests.vllm import mounts
 from tests.vllm.inside import core
+from tests.vllm.inside.architectures import KINDS
+from tests.vllm.inside.rig import Kind
+
+
+def pytest_configure(config):
+    kinds.add_markers(config)
+
+
+def pytest_generate_tests(metafunc):
+    kinds.parametrize(metafunc, KINDS)
+
+
+@pytest.fixture
+def kind(architecture):
+    return Kind(architecture)
+
+
+@pytest.fixture
+def stored_kind(architecture):
+    return Kind(architecture, store=True)
+
+
+@pytest.fixture
+def stock_kind(architecture):
+    return Kind(architecture, sealed=False)
 
 
 @pytest.fixture(autouse=True)

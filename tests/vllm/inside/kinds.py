@@ -1,4 +1,4 @@
-"""Each kind of state, in the cache that vLLM plans for it, with a store and without."""
+"""Each kind of state, in the cache that vLLM plans: the shared suite, and vLLM's own ways."""
 
 import hashlib
 import random
@@ -11,56 +11,26 @@ import pytest
 import torch
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.worker import mamba_utils
 
 from kvseal.core.encoding import encode
 from kvseal.core.pod import Pod
 from kvseal.engines.vllm import formats, recurrent, resolved
+from tests.conformance.kinds import Kinds
 from tests.vllm.inside import core as rig
+from tests.vllm.inside.architectures import FP8, FULL, KINDS, MLA, SCALED, STATE
 from tests.vllm.inside.core import BLOCK, ENV, refusal
 from tests.vllm.inside.isolation import plant_once
 from tests.vllm.inside.planned import Core, Layer, Model
-from tests.vllm.inside.watch import PASSED, Engine, watched
+from tests.vllm.inside.rig import Kind
 from tests.vllm.models import STAND_INS
 from tests.vllm.mounts import set_policy
 
-SECRET, OTHER = 1000, 5000
-FULL, WINDOW, STATE, MLA = Layer(), Layer(window=48), Layer(recurrent=True), Layer(mla=True)
-INDEXER = Layer({"head_size": 12, "dtype": torch.uint8}, mla=True)
-FP8 = {"dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TOKEN_HEAD}
-# As vLLM's back end has it: after each head's key and value come their scales.
-SCALED = Layer(FP8 | {"state_content_bytes": 2 * 4 + 2 * 4})
+SECRET = 1000
 
 
-def v4(window=0, **spec):
-    """DeepSeek V4's blocks and windows, with narrower heads."""
-    return Layer({"dtype": torch.uint8, "alignment": 576, **spec}, mla=True, window=window)
-
-
-COMPRESSED = (
-    *(v4(head_size=24, tokens_per_state=ratio) for ratio in (4, 128)),
-    v4(head_size=12, tokens_per_state=4),  # the indexer
-    *[v4(128, head_size=24, block_size=64)] * 2,
-    v4(8, head_size=32, block_size=4, dtype=torch.float32),  # the compressors' states
-    v4(128, head_size=16, block_size=8, dtype=torch.float32),
-)
-KINDS = {
-    "window": Model((WINDOW, FULL)),
-    "chunked": Model((Layer(chunk=3 * BLOCK), FULL)),
-    "recurrent": Model((STATE, STATE, FULL), ranks=2),
-    "recurrent with checkpoints": Model((Layer(recurrent=True, checkpoints=True), FULL)),
-    "recurrent with a draft": Model(
-        (STATE, STATE, FULL, Layer(draft=True)), method="eagle", blocks_for_one=14
-    ),
-    "indexer with a draft": Model(
-        (MLA, INDEXER, replace(MLA, draft=True)), ranks=2, method="eagle", blocks_for_one=7
-    ),
-    "scales": Model((SCALED, SCALED), layout="LBNHC", blocks_for_one=6),
-    "compressed": Model(COMPRESSED, 256, "BLHNC", ranks=2, blocks_for_one=500),
-    "stages": Model((STATE, STATE, STATE, FULL), stages=2, blocks_for_one=20),
-}
-every_kind = pytest.mark.parametrize("model", KINDS.values(), ids=KINDS)
+class TestKinds(Kinds):
+    pass
 
 
 def run(core, name, first, tenant="acme", **more):
@@ -75,69 +45,12 @@ def test_these_are_the_kinds_that_the_table_of_models_speaks_of():
     assert KINDS.keys() == STAND_INS
 
 
-@every_kind
-def test_a_hit_stays_in_its_boundary_and_a_purge_zeroes_what_a_stock_flush_leaves(model):
-    for sealed in (False, True):
-        core, more = Core(model, sealed=sealed), {} if sealed else {"salt": None}
-        tenants = enumerate(("acme", "zephyr", "acme"))
-        first, other, again = (run(core, str(n), SECRET, one, **more) for n, one in tenants)
-        assert (first, other) == (0, 0 if sealed else again)
-        assert again >= 3 * model.block
-        if sealed:
-            set_policy(ENV, generation=1)
-            core.settle()
-        else:
-            assert core.scheduler.reset_prefix_cache()
-        assert core.holds_data() == (not sealed)
-
-
-@every_kind
-def test_the_self_test_passes_and_decodes_a_step_of_each_of_its_requests(model):
-    assert watched(Engine(core := Core(model))) == [PASSED]
-    assert [len(tokens) for tokens in core.tokens.values()][:3] == [2] * 3
-
-
-@every_kind
-def test_expiry_zeroes_every_pool(model):
-    core = Core(model)
-    run(core, "a", SECRET, max_tokens=3)
-    assert core.holds_data()
-    with mock.patch.object(core.scheduler.supervisor.ledger, "_clock", return_value=float("inf")):
-        core.settle()
-    assert not core.holds_data()
-
-
-@every_kind
-def test_a_foreign_id_in_any_pool_is_stopped_where_a_stock_engine_reads_it(model):
-    for sealed in (False, True):
-        core = Core(model, sealed=sealed, asynchronous=False)
-        run(core, "warm", OTHER, "zephyr")
-        core.add("victim", core.prompt(SECRET), max_tokens=model.block // 2)
-        while not core.tokens["victim"]:
-            core.step()
-        groups = core.scheduler.kv_cache_manager.coordinator.single_type_managers
-        for pool, group in enumerate(groups):
-            name, last = f"reader {pool}", (len(core.prompt(0)) - 1) // group.block_size
-            reader = core.add(name, core.prompt(OTHER), "zephyr", max_tokens=3)
-            while not core.tokens[name]:
-                core.step()
-            theirs = next(one for one in group.req_to_blocks["victim"][last:] if not one.is_null)
-            for worker in core.workers:
-                plant_once(worker, name, theirs.block_id, column=last, table=pool)
-            while not reader.is_finished():
-                core.step()
-            assert core.endings[name] == ("error" if sealed else "length")
-            assert SECRET not in core.read(name) or not sealed
-        leaked = SECRET in core.read("reader 0") or OTHER in core.read("victim")
-        assert (leaked, core.read("victim") == {SECRET}) == (not sealed, sealed)
-
-
 @pytest.mark.parametrize(
-    ("kind", "store"),
-    [*((kind, True) for kind in KINDS), ("window", False), ("recurrent with a draft", False)],
+    ("name", "store"),
+    [*((name, True) for name in KINDS), ("window", False), ("recurrent with a draft", False)],
 )
-def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(kind, store):
-    model = KINDS[kind]
+def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(name, store):
+    model = KINDS[name]
     core = Core(model, store=store, asynchronous=store, room=2 - (model.block > BLOCK))
     chance, owners = random.Random(0), {}
 
@@ -148,37 +61,27 @@ def test_a_crowded_pool_gives_right_answers_and_only_zeroed_blocks_to_another(ki
 
     core.workers[-1].meddle = note_owners
     firsts = {str(number): SECRET * (1 + number % 3) for number in range(7)}
-    for name, first in firsts.items():
+    for number, first in firsts.items():
         prompt = core.prompt(first, chance.randrange(1, 4), chance.randrange(model.block))
-        core.add(name, prompt, str(first), max_tokens=BLOCK + 2)
+        core.add(number, prompt, str(first), max_tokens=BLOCK + 2)
         core.step(chance.randrange(8))
     core.drain()
-    assert {name: core.read(name) for name in firsts} == {n: {one} for n, one in firsts.items()}
+    assert {n: core.read(n) for n in firsts} == {n: {one} for n, one in firsts.items()}
     assert set(core.endings.values()) == {"length"}
     assert max(map(len, owners.values())) > 1
     assert core.settle()["fault"] is None
 
 
-@every_kind
-def test_another_core_gets_a_hit_from_the_store_and_only_in_that_boundary(model):
-    """A window or a state leaves ids behind as it goes. Those must not cost the saves."""
-    run(Core(model, store=True), "a", SECRET, max_tokens=9)
-    core = Core(model, store=True)
-    assert run(core, "a", SECRET) >= 3 * model.block
-    assert run(core, "again", SECRET, max_tokens=9) >= 3 * model.block
-    assert run(core, "b", SECRET, "zephyr") == 0
-
-
 @pytest.mark.parametrize(
-    ("kind", "loaded", "saved"),
+    ("name", "loaded", "saved"),
     [
         ("window", [2, 4], [4, 4]),
         ("recurrent", [1, 1, 4], [2, 2, 4]),
         ("recurrent with checkpoints", [1, 4], [2, 4]),
     ],
 )
-def test_a_hit_loads_just_a_window_or_one_state(kind, loaded, saved):
-    cores = [Core(KINDS[kind], store=True) for _ in range(2)]
+def test_a_hit_loads_just_a_window_or_one_state(name, loaded, saved):
+    cores = [Core(KINDS[name], store=True) for _ in range(2)]
     assert [run(core, "a", SECRET) for core in cores] == [0, 4 * BLOCK]
     assert (sorted(cores[1].moved("loads")), sorted(cores[0].moved("saves"))) == (loaded, saved)
 
@@ -217,18 +120,18 @@ def test_a_state_from_amid_a_spoiled_step_stops_the_request_that_has_hit_it():
     assert (core.hit("b"), core.endings) == (4 * BLOCK, {"a": "error", "b": "error"})
 
 
-@pytest.mark.parametrize("kind", ["window", "recurrent"])
-def test_the_store_adds_to_a_shorter_hit_in_the_engine(kind):
-    core = Core(KINDS[kind], store=True)
+@pytest.mark.parametrize("name", ["window", "recurrent"])
+def test_the_store_adds_to_a_shorter_hit_in_the_engine(name):
+    core = Core(KINDS[name], store=True)
     core.run("short", core.prompt(SECRET, 3, 1))
-    run(Core(KINDS[kind], store=True), "long", SECRET)
+    run(Core(KINDS[name], store=True), "long", SECRET)
     assert (run(core, "long", SECRET), max(core.moved("loads"))) == (4 * BLOCK, 1)
 
 
-@pytest.mark.parametrize("kind", ["window", "recurrent", "stages"])
-def test_a_load_that_fails_on_one_rank_is_recomputed(kind):
-    run(Core(KINDS[kind], store=True), "a", SECRET)
-    core = Core(KINDS[kind], store=True)
+@pytest.mark.parametrize("name", ["window", "recurrent", "stages"])
+def test_a_load_that_fails_on_one_rank_is_recomputed(name):
+    run(Core(KINDS[name], store=True), "a", SECRET)
+    core = Core(KINDS[name], store=True)
     with mock.patch.object(core.workers[-1].connector._entries, "get_run", return_value=[]):
         assert run(core, "a", SECRET) == 0
 
@@ -245,23 +148,11 @@ def test_with_a_store_a_window_still_gives_up_the_blocks_that_it_has_left():
 # Drafts
 
 
-@pytest.mark.parametrize("kind", ["recurrent with a draft", "indexer with a draft"])
+@pytest.mark.having("drafts")
 @pytest.mark.parametrize("more", [-2, 0, 1, 2])
-def test_rejected_drafts_are_never_stored_wherever_the_prompt_ends(kind, more, asynchronous):
-    core = Core(KINDS[kind], store=True, asynchronous=asynchronous)
-    core.run("a", prompt := core.prompt(SECRET, 3, more), max_tokens=7)
-    assert any(step.scheduled_spec_decode_tokens for step in core.steps)
-    core.run("next turn", prompt := prompt + core.tokens["a"])
-    other = Core(KINDS[kind], store=True)
-    assert other.run("a", prompt) <= len(prompt) - 2 * BLOCK
-    assert other.read("a") == {SECRET}
-
-
-def test_a_drafts_block_is_no_hit_for_a_prompt_that_goes_on_differently():
-    core, other = (Core(KINDS["indexer with a draft"], store=True) for _ in range(2))
-    core.run("a", prompt := core.prompt(SECRET))
-    prompt[2 * BLOCK] += 1
-    assert (other.run("a", prompt), other.read("a")) == (len(prompt) - BLOCK, {SECRET})
+def test_a_rejected_guess_is_not_stored_by_a_synchronous_scheduler_either(architecture, more):
+    stored = Kind(architecture, store=True, asynchronous=False)
+    Kinds().test_a_rejected_guess_is_never_stored_wherever_the_prompt_ends(stored, more)
 
 
 def test_a_null_entry_where_a_state_runs_is_stopped_though_spare_blocks_follow_it():

@@ -91,6 +91,16 @@ class Model:
     """Of speculation."""
     blocks_for_one: int = 12
     """Enough for a request of six blocks of tokens."""
+    store = True
+
+    @property
+    def drafts(self):
+        return bool(self.method)
+
+    @property
+    def bigrams(self):
+        """Whether a hit from the store may end after any block of a draft's."""
+        return self.drafts and not any(layer.recurrent for layer in self.layers)
 
 
 class Runner(rig.Runner):

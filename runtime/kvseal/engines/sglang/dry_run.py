@@ -17,6 +17,8 @@ def judge(launch: Launch) -> None:
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import is_cpu
 
+    from kvseal.engines.sglang import fitting
+
     load_plugins()
     settings = prepare_server_args(launcher.command_line(launch))
     resolved.check(resolving_view(settings), launch)
@@ -26,13 +28,14 @@ def judge(launch: Launch) -> None:
         patches.SCHEDULER,
         patches.SPECULATION,
         patches.HYBRID,
+        patches.WINDOWED,
     )
     dry_run.require_config(launch.model_dir)
     _judge_model(settings, on_its_hardware=is_cpu())
     # SGLang works the rest of its settings out by asking the device.
     if is_cpu():
         with refusing(ValueError, AssertionError):
-            settings.resolve_once()
+            settings = fitting.resolve(launcher.command_line(launch))
         resolved.check(resolving_view(settings), launch)
 
 

@@ -7,31 +7,16 @@ from kvseal.engines.launch import adapters, launcher, nodes
 from kvseal.engines.launch.launcher import Launch, Start
 from kvseal.engines.settings import over_one
 from kvseal.engines.sglang.environment import BACKEND, ENV
-from kvseal.engines.sglang.settings import SGLANG
+from kvseal.engines.sglang.flags import ONE_POOL, PAGE_SIZE, STORE_ARGS
+from kvseal.engines.sglang.settings import PLAIN_WINDOWS, SGLANG
 
 # The user's flags come after these, and so may change them.
 DEFAULTS = [
-    # The ledger keeps a page as it does a block of vLLM's. One a token costs 16 times more.
-    "--page-size=16",
+    PAGE_SIZE,
     # Host memory only stages transfers. SGLang would pin more of it than the GPU has.
     "--hicache-ratio=0.1",
 ]
 UNCACHED = "--disable-radix-cache"
-STORAGE = {
-    "backend_name": "kvseal",
-    "module_path": "kvseal.engines.sglang.offload.storage",
-    "class_name": "SealedStorage",
-    "interface_v1": 1,
-    "prefetch_threshold": 1,
-}
-STORE_ARGS = [
-    "--enable-hierarchical-cache",
-    "--hicache-host-memory-mode=buffer_only",
-    "--hicache-write-policy=write_through",
-    "--hicache-storage-prefetch-policy=timeout",
-    "--hicache-storage-backend=dynamic",
-    f"--hicache-storage-backend-extra-config={json.dumps(STORAGE)}",
-]
 
 
 def main() -> int:
@@ -65,6 +50,22 @@ def _serve(start: Start) -> None:
         server.serve(command_line(start), start, why_store_is_unused(start), own)
 
 
+def _may_have_a_window_pool(launch: Launch) -> bool:
+    """A pipeline's stage may lack either kind of layer, and a whole draft model has its own."""
+    options = arguments.parse(launch.engine_args, SGLANG.spellings)
+    algorithm = arguments.value_of(options, "--speculative-algorithm") or ""
+    if (
+        over_one(arguments.value_of(options, "--pp-size") or "")
+        or algorithm.lower() == "standalone"
+    ):
+        return False
+    try:
+        config = json.loads((launch.model_dir / "config.json").read_bytes())
+        return config["architectures"][0] in PLAIN_WINDOWS
+    except (OSError, ValueError, LookupError, TypeError):
+        return False  # SGLang says what is wrong with it, if anything is
+
+
 def _lora_args(launch: Launch) -> list[str]:
     if not launch.adapters:
         return []
@@ -81,8 +82,6 @@ def _own_args(launch: Launch) -> list[str]:
         f"--model-path={launch.model_dir}",
         f"--served-model-name={launch.pod.provenance.model}",
         f"--radix-cache-backend={BACKEND}",
-        # Sliding-window layers then use the one pool, which the ledger keeps.
-        "--disable-hybrid-swa-memory",
         # That cache is keyed on content alone, and the other transports keep a pool on the GPU.
         "--mm-preprocess-cache-size-mb=0",
         "--mm-feature-transport=cpu",
@@ -91,6 +90,8 @@ def _own_args(launch: Launch) -> list[str]:
         "--enable-metrics",
         *("--uvicorn-access-log-exclude-prefixes", "/health", "/metrics", "/kvseal/"),
     ]
+    if not _may_have_a_window_pool(launch):
+        args.append(ONE_POOL)
     if several := nodes.from_env():
         host = f"[{several.leader}]" if ":" in several.leader else several.leader
         args += [f"--nnodes={several.count}", f"--node-rank={several.rank}"]

@@ -274,6 +274,27 @@ HYBRID = PatchTable(
     },
 )
 
+WINDOWED = PatchTable(
+    "SGLang",
+    {
+        "sglang.srt.mem_cache.allocator.swa:SWATokenToKVPoolAllocator": {
+            "full_attn_allocator": MOVES,
+            "swa_attn_allocator": MOVES,
+            "supports_fused_decode_write": "turns it off: it takes a window's pages unseen",
+            "full_to_swa_index_mapping": "checks the slots of window layers in it",
+        },
+        "sglang.srt.mem_cache.pool_host.group:PoolEntry": dict.fromkeys(
+            ("device_alloc_fn", "device_free_fn"), MOVES
+        ),
+        "sglang.srt.mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore": {
+            "set_component_device_value(self, node_id, ...)": "learns which node has a new window",
+        },
+        "sglang.srt.managers.schedule_batch:ScheduleBatch": {
+            "prefix_lens": "finds by it where each window begins",
+        },
+    },
+)
+
 STORE = PatchTable(
     "SGLang",
     {

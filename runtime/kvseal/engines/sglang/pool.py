@@ -9,7 +9,7 @@ from kvseal.engines.contract import IdSpace, Pool, PoolKind, PoolSpec, account_f
 from kvseal.engines.sglang.resolved import UNCHECKED
 from kvseal.engines.sglang.reviewed import REVIEWED
 
-SPACE, STATES = "kv", "states"
+SPACE, STATES, WINDOWS = "kv", "states", "windows"
 # By exact type: each of their subclasses keeps scales, an index or a state beside these.
 BUFFERS = {
     "MHATokenToKVPool": ("k_buffer", "v_buffer"),
@@ -22,9 +22,8 @@ ALLOCATORS = {"TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator"}
 
 def find(runner: Any, speculator: Any = None) -> list[Pool]:
     """The pools of the model's runner. A draft model's tensors go by the same pages."""
-    allocator = runner.token_to_kv_pool_allocator
-    _require_known(allocator, ALLOCATORS)
-    size, pages = allocator.page_size, allocator.size // allocator.page_size + 1
+    allocator, by_space = runner.token_to_kv_pool_allocator, allocators(runner)
+    size, pages = allocator.page_size, _pages(by_space[SPACE])
     pools = {"pool": allocator.get_kvcache()}
     runners = {"runner": runner}
     parts = _buffers(pools, "pool", size, pages)
@@ -37,6 +36,12 @@ def find(runner: Any, speculator: Any = None) -> list[Pool]:
     rows = runner.req_to_token_pool
     spec = PoolSpec(SPACE, PoolKind.PREFIX, IdSpace(SPACE, pages), size)
     found = [Pool(spec, _joined(parts), parts)]
+    if WINDOWS in by_space:
+        pools["window_pool"], pages = pools["pool"].swa_kv_pool, _pages(by_space[WINDOWS])
+        parts = _buffers(pools, "window_pool", size, pages)
+        # The check is given each row from where its window begins, and all of that is needed.
+        spec = PoolSpec(WINDOWS, PoolKind.PREFIX, IdSpace(WINDOWS, pages), size)
+        found.append(Pool(spec, _joined(parts), parts))
     if rows.mamba_pool:
         pools["state_pool"] = rows.mamba_pool
         found += _states(runner)
@@ -44,6 +49,21 @@ def find(runner: Any, speculator: Any = None) -> list[Pool]:
     zeroed = [*(layer for pool in found for layer in pool.layers), *scratch(rows)]
     account_for(holders, zeroed, REVIEWED)
     account_for(holders | runners, zeroed, REVIEWED)
+    return found
+
+
+def allocators(runner: Any) -> dict[str, Any]:
+    """Those of a runner or of its scheduler, by id space."""
+    allocator, rows = runner.token_to_kv_pool_allocator, runner.req_to_token_pool
+    found = {SPACE: allocator}
+    if type(allocator).__name__ == "SWATokenToKVPoolAllocator" and not rows.mamba_pool:
+        _require_known(allocator.get_kvcache(), {"SWAKVPool"})
+        found = {SPACE: allocator.full_attn_allocator, WINDOWS: allocator.swa_attn_allocator}
+    for one in found.values():
+        _require_known(one, ALLOCATORS)
+    if rows.mamba_pool:
+        _require_known(rows.mamba_allocator, {"MambaSlotAllocator"})
+        found[STATES] = rows.mamba_allocator
     return found
 
 
@@ -66,7 +86,6 @@ def _states(runner: Any) -> list[Pool]:
             f"kernels that keep a recurrent state outside its slot are refused: {UNCHECKED} it"
         )
     _require_known(pool, {"MambaPool"})
-    _require_known(rows.mamba_allocator, {"MambaSlotAllocator"})
     if pool._slot_siblings:
         raise ConfigError(f"a model with per-layer embeddings is refused: {UNCHECKED} their state")
     buffers = (*pool.mamba_cache.conv, pool.mamba_cache.temporal)
@@ -77,8 +96,8 @@ def _states(runner: Any) -> list[Pool]:
 
 
 def _buffers(pools: dict[str, Any], name: str, size: int, pages: int) -> list[list[Tensor]]:
-    """The layers of each of a pool's buffers. If a hybrid's wraps it, `pools` gains it."""
-    if type(pool := pools[name]).__name__ == "HybridLinearKVPool":
+    """The layers of each of a pool's buffers. If another wraps it, `pools` gains it."""
+    if type(pool := pools[name]).__name__ in ("HybridLinearKVPool", "SWAKVPool"):
         pool = pools[f"attention_{name}"] = pool.full_kv_pool
     kind = _require_known(pool, BUFFERS)
     if kind == "MHATokenToKVPool" and pool.is_quantized_kv_cache:
@@ -94,6 +113,10 @@ def _buffers(pools: dict[str, Any], name: str, size: int, pages: int) -> list[li
         for its in BUFFERS[kind]
     ]
     return list(filter(None, buffers))
+
+
+def _pages(allocator: Any) -> int:
+    return int(allocator.size // allocator.page_size + 1)
 
 
 def _joined(parts: list[list[Tensor]]) -> list[Tensor]:

@@ -43,8 +43,6 @@ def _radix_cache(context: Any) -> Any:
 
     from kvseal.engines.sglang.offload import keys
 
-    if context.is_hybrid_swa:
-        raise ConfigError(f"a model that must have a pool for windows is refused: {UNCHECKED} it")
     if context.is_hybrid_ssm and not (
         context.params.disable or context.params.enable_mamba_extra_buffer
     ):

@@ -7,7 +7,7 @@ from typing import Any
 from kvseal.core.errors import ConfigError
 from kvseal.engines.launch.launcher import Launch
 from kvseal.engines.settings import OTHER_WEIGHTS, UNMEASURED_DRAFT, unsupported_by_store
-from kvseal.engines.sglang.settings import LOAD_FORMATS, NGRAMS, SPECULATION
+from kvseal.engines.sglang.settings import LOAD_FORMATS, NGRAMS, PLAIN_WINDOWS, SPECULATION
 
 UNCHECKED = "kvseal cannot yet check or scrub"
 
@@ -16,8 +16,6 @@ def check(args: Any, launch: Launch) -> None:
     """Raise ConfigError, naming the setting, if these would undo a promise."""
     for reason in (*_settings(args), *_draft(args, launch)):
         raise ConfigError(reason)
-    if args.enable_hierarchical_cache and args.disable_radix_cache:
-        raise unsupported_by_store("a model for which SGLang turns its radix cache off")
     # The launcher leaves it unused, by the flags as typed. An entry does not name its stage.
     if args.enable_hierarchical_cache and (args.pp_size or 1) > 1:
         raise unsupported_by_store("a pipeline")
@@ -28,6 +26,11 @@ def check_model(model: Any) -> None:
         raise ConfigError("an embedding or reward model is refused: SGLang takes no salt for it")
     if model.is_encoder_decoder:
         raise ConfigError(f"an encoder-decoder model is refused: {UNCHECKED} its cross-attention")
+    if model.is_hybrid_swa and model.hf_config.architectures[0] not in PLAIN_WINDOWS:
+        raise ConfigError(
+            f"this model is refused with a pool for its windows: {UNCHECKED} that pool; "
+            "add --disable-hybrid-swa-memory"
+        )
 
 
 def _settings(args: Any) -> Iterator[str]:

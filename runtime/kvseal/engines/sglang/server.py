@@ -15,7 +15,6 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.entrypoints import engine, http_server
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import kill_process_tree
 
 from kvseal.core.errors import KvsealError
@@ -28,7 +27,16 @@ from kvseal.engines.launch import fatal, nodes
 from kvseal.engines.launch.launcher import Start
 from kvseal.engines.launch.replica import STOP_SECONDS, Leader, Worker
 from kvseal.engines.patches import nothing
-from kvseal.engines.sglang import data_parallel, intake, process, redaction, resolved, trials, usage
+from kvseal.engines.sglang import (
+    data_parallel,
+    fitting,
+    intake,
+    process,
+    redaction,
+    resolved,
+    trials,
+    usage,
+)
 from kvseal.engines.sglang.control import Control
 from kvseal.engines.sglang.environment import RENDEZVOUS
 from kvseal.engines.sglang.patches import API_SERVER
@@ -95,10 +103,9 @@ def _rank_failed(*_: object) -> None:
 def _checked(args: Sequence[str], start: Start) -> Any:
     SGLANG.warn_if_untested(sglang.__version__)
     load_plugins()
-    settings = prepare_server_args(list(args))
     with SGLANG.hooking("API server"):
         API_SERVER.verify()
-        settings.resolve_once()
+        settings = fitting.resolve(args)
         resolved.check(resolving_view(settings), start)
         API_SERVER.replace(engine, "set_prometheus_multiproc_dir", nothing)
     return settings

@@ -15,6 +15,12 @@ LOAD_FORMATS = {
 
 # Each has one draft model, whose KV goes by the model's own pages.
 SPECULATION = ("eagle", "eagle3", "nextn", "standalone")
+# Their window layers read the window and nothing else, so they may have a pool of their own.
+PLAIN_WINDOWS = {
+    *("GptOssForCausalLM", "Gemma2ForCausalLM"),
+    *("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+    *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
+}
 NGRAMS = "it drafts from one store of every tenant's text, so its speed would give that away"
 
 REFUSED_FLAGS = by_reason({

@@ -31,8 +31,9 @@ class Steps:
             tickets = [request.kvseal.ticket for request in batch.reqs]
             rows = [[one.number for one in tickets], [one.owner.number for one in tickets]]
             self._requests, self._numbers = batch.reqs[:], np.array(rows, dtype=np.int64)
-        with self._begun(self._supervisor.plan_step(one.kvseal.ticket for one in batch.reqs)):
-            self.guard.check(self._numbers[0], self._numbers[1], slots)
+        plan = self._supervisor.plan_step(one.kvseal.ticket for one in batch.reqs)
+        with self._begun(plan), self._tracker.with_windows(batch, slots) as used:
+            self.guard.check(self._numbers[0], self._numbers[1], used)
 
     def confirm(self) -> None:
         with fatal.recording():

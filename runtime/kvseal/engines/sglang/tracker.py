@@ -4,6 +4,7 @@ SGLang keeps page numbers on the device, where each read is a wait. So the hooks
 happens, and the notes are read together, once a step.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from http import HTTPStatus
@@ -20,13 +21,14 @@ from kvseal.engines.contract import (
     Supervisor,
     Ticket,
 )
-from kvseal.engines.sglang import requests
+from kvseal.engines.sglang import pool, requests
 from kvseal.engines.sglang.free_list import FreeList
 from kvseal.engines.sglang.host_pages import HostPages
 from kvseal.engines.sglang.patches import SCHEDULER
-from kvseal.engines.sglang.pool import SPACE, STATES
+from kvseal.engines.sglang.pool import SPACE, STATES, WINDOWS
 from kvseal.engines.sglang.states import States
 from kvseal.engines.sglang.tree import Tree, shortest_hit
+from kvseal.engines.sglang.windows import Claims, Windows
 
 STOPPED = "kvseal stopped the request"
 
@@ -46,18 +48,13 @@ class PoolTracker:
         self._host = HostPages(scheduler.tree_cache, supervisor)
         self.tree = Tree(scheduler.tree_cache, supervisor.ledger.spaces, self._live, self._host)
         self._ended: list[tuple[Ticket, Any]] = []  # with why, or None if it was retracted
-        rows, allocators = (
-            scheduler.req_to_token_pool,
-            {SPACE: scheduler.token_to_kv_pool_allocator},
-        )
-        self._states = None
-        if STATES in supervisor.ledger.spaces:
-            self._states = States(rows, supervisor, drafts=self._drafts)
-            allocators[STATES] = rows.mamba_allocator
-        self._free = {
+        self._free = free = {
             space: FreeList(one, supervisor, space, self.tree.forget, self._host.known)
-            for space, one in allocators.items()
+            for space, one in pool.allocators(scheduler).items()
         }
+        rows = scheduler.req_to_token_pool
+        self._states = States(rows, supervisor, drafts=self._drafts) if STATES in free else None
+        self._windows = Windows(scheduler, supervisor) if WINDOWS in free else None
         SCHEDULER.wrap(rows, "free", self._end_ticket)
 
     @property
@@ -120,6 +117,23 @@ class PoolTracker:
             self.settle()
         return used
 
+    @contextlib.contextmanager
+    def with_windows(self, batch: Any, used: list[Slots]) -> Iterator[list[Slots]]:
+        """What `prepare` gave, and the window pool's. Check it within, on the model's stream."""
+        if not (self._windows and batch.reqs):
+            yield used
+            return
+        with self._windows.looked_up(batch, used[0]) as looked_up:
+            yield [*used, looked_up]
+
+    def _grant(self, claims: Claims, beside: list[int], *, shared: bool = False) -> bool:
+        """Claim pages, and the window pool's that go with them, which may be those `beside`."""
+        if (sound := self.supervisor.claim(SPACE, claims)) and shared:
+            self._pages.share(page for _, pages in claims for page in pages)
+        if self._windows:
+            sound &= self._windows.claim(claims, beside, shared=shared)
+        return sound
+
     def _start(self, request: Any) -> bool:
         """Give a request its ticket, and claim the prefix that the tree has found for it."""
         own = request.kvseal
@@ -132,9 +146,7 @@ class PoolTracker:
             self.supervisor.count_prompt(ticket, len(request.origin_input_ids), *hits)
         self._host.by_row[request.kv.req_pool_idx] = prefix = self._host.of_prefix(request)
         own.has_new_states = True
-        if sound := self.supervisor.claim(SPACE, [(ticket, prefix)]):
-            self._pages.share(prefix)
-        return sound
+        return self._grant([(ticket, prefix)], [], shared=True)
 
     def _claim(self, rows: Iterable[tuple[Any, int, int]]) -> bool:
         """Claim the pages that rows have gained. Each is a request, its old length and its new.
@@ -143,6 +155,7 @@ class PoolTracker:
         """
         size, by_row, gains = self._spec.block_size, self._host.by_row, []
         taken = self._free[SPACE].only_take()
+        beside = self._free[WINDOWS].only_take() if self._windows else []
         for request, kept, length in rows:
             pages = by_row[row := request.kv.req_pool_idx]
             del pages[-(-kept // size) :]
@@ -158,11 +171,14 @@ class PoolTracker:
         for ticket, row, start, stop in gains:
             claims.append((ticket, pages := list(itertools.islice(gained, stop - start))))
             by_row[row] += pages
-        return self.supervisor.claim(SPACE, claims)
+        return self._grant(claims, beside)
 
     def free_orphans(self) -> None:
         """With no request running, free each page that is neither free nor in the tree."""
-        self._free[SPACE].free_all_but(self._spec.space.size, self.tree.nodes[SPACE])
+        for spec in self.supervisor.pools[: 1 + bool(self._windows)]:
+            self._free[spec.name].free_all_but(spec.space.size, self.tree.blocks(spec.name))
+        if self._windows:
+            self._windows.unmap_all_but(self.tree.blocks(SPACE))
         self.read_moves()
 
     # What the supervisor asks

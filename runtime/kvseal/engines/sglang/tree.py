@@ -14,10 +14,12 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 from kvseal.engines.contract import BlockLedger
 from kvseal.engines.patches import nothing
 from kvseal.engines.sglang.host_pages import HostPages
-from kvseal.engines.sglang.patches import HYBRID, SCHEDULER
-from kvseal.engines.sglang.pool import SPACE, STATES
+from kvseal.engines.sglang.patches import HYBRID, SCHEDULER, WINDOWED
+from kvseal.engines.sglang.pool import SPACE, STATES, WINDOWS
 
 Node = Any
+# A model has one of these id spaces at most, beside that of its pages.
+COMPONENTS = {STATES: ComponentType.MAMBA, WINDOWS: ComponentType.SWA}
 
 
 @dataclass(slots=True)
@@ -27,8 +29,8 @@ class _Span:
     pages: list[int]
     idle: bool = False
     withdrawn: bool = False
-    states: list[int] = field(default_factory=list)
-    """The recurrent state at its end, if it has one. It is in use whenever the node is."""
+    others: list[int] = field(default_factory=list)
+    """The recurrent state at its end, or its window's pages. They are in use whenever it is."""
 
 
 def shortest_hit(cache: Any) -> int:
@@ -57,22 +59,25 @@ class Tree:
         SCHEDULER.wrap(self._core, "_update_evictable_leaf_sets", self._note)
         SCHEDULER.wrap(self._core, "_split_node", self._split_span)
         SCHEDULER.replace(cache, "pretty_print", nothing)
-        self._recurrent = cache.components.get(ComponentType.MAMBA)
-        if self._recurrent:
-            HYBRID.wrap(self._recurrent, "commit_insert_component_data", self._note)
+        self._other = next((space for space in ledgers if space != SPACE), "")
+        if self._other == STATES:
+            recurrent = cache.components[ComponentType.MAMBA]
+            HYBRID.wrap(recurrent, "commit_insert_component_data", self._note)
+        elif self._other == WINDOWS:
+            WINDOWED.wrap(self._core, "set_component_device_value", self._note_window)
 
     def unindex(self, space: str, blocks: Collection[int]) -> None:
         """Mark their nodes to go. `sweep` must follow before SGLang next looks a prefix up."""
         self._going |= dict.fromkeys(filter(None, map(self.nodes[space].get, blocks)))
 
     def forget(self, space: str, blocks: list[int]) -> list[int]:
-        """Forget what was freed. Returns those that the tree had. A node may outlive its state."""
+        """Forget what was freed. Returns those that the tree had. A node may outlive its others."""
         had = list(filter(self.nodes[space].__contains__, blocks))
         for node in set(map(self.nodes[space].pop, had)):
             if space == SPACE:
                 self._spans.pop(node, None)
             elif span := self._spans.get(node):
-                span.states = []
+                span.others = []
         return had
 
     def settle(self) -> None:
@@ -99,6 +104,10 @@ class Tree:
                 request.skip_radix_cache_insert = True
         return True
 
+    def blocks(self, space: str) -> list[int]:
+        """Those that its nodes have."""
+        return [block for block, node in self.nodes[space].items() if node in self._spans]
+
     def holds_withdrawn(self, request: Any) -> bool:
         path = self._path(self._core.node_by_id(request.lock.node)) if request.lock else ()
         return any(span.withdrawn for span in filter(None, map(self._spans.get, path)))
@@ -109,10 +118,10 @@ class Tree:
             self._spans[node] = _Span(self._pages.of_node(node))
             self.nodes[SPACE] |= dict.fromkeys(self._spans[node].pages, node)
         span, idle, changed = self._spans[node], not data.lock_ref, {}
-        if self._gains_state(node, span) and not is_new:
-            changed[STATES] = span.states
+        if self._gains_others(node, span) and not is_new:
+            changed[self._other] = span.others
         if span.idle != idle:
-            span.idle, changed = idle, {SPACE: span.pages, STATES: span.states}
+            span.idle, changed = idle, {SPACE: span.pages, self._other: span.others}
         for space, blocks in changed.items():
             if blocks and not idle:
                 self._ledgers[space].share(blocks)
@@ -121,13 +130,14 @@ class Tree:
             ):
                 self._going[node] = None
 
-    def _gains_state(self, node: Node, span: _Span) -> bool:
-        if span.states or not self._recurrent:
+    def _gains_others(self, node: Node, span: _Span) -> bool:
+        if span.others or not self._other:
             return False
-        if (state := node.component_data[ComponentType.MAMBA].value) is not None:
-            span.states = state.tolist()
-            self.nodes[STATES] |= dict.fromkeys(span.states, node)
-        return state is not None
+        if (slots := node.component_data[COMPONENTS[self._other]].value) is not None:
+            size = self._page_size if self._other == WINDOWS else 1
+            span.others = [slot // size for slot in slots[::size].tolist()]
+            self.nodes[self._other] |= dict.fromkeys(span.others, node)
+        return slots is not None
 
     def _evict(self, top: Node) -> None:
         """Evict an idle node and all below it, which cannot be in use or be found without it."""
@@ -155,6 +165,10 @@ class Tree:
         self.touched[node] = None
         update(node, **more)
 
+    def _note_window(self, give: Callable[..., None], node_id: int, *args: Any) -> None:
+        self.touched[self._core.node_by_id(node_id)] = None
+        give(node_id, *args)
+
     def _split_span(self, split: Any, key: Any, lower: Node, tokens: int) -> Any:
         result = upper, _ = split(key, lower, tokens)
         if span := self._spans.get(lower):
@@ -162,4 +176,8 @@ class Tree:
             self._spans[upper] = _Span(span.pages[:count], span.idle)
             self.nodes[SPACE] |= dict.fromkeys(span.pages[:count], upper)
             del span.pages[:count]
+            if self._other == WINDOWS:
+                self._spans[upper].others = span.others[:count]
+                self.nodes[WINDOWS] |= dict.fromkeys(span.others[:count], upper)
+                del span.others[:count]
         return result

@@ -6,7 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolTransferResult
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransferResult,
+)
 from sglang.srt.runtime_context import get_parallel
 
 from kvseal.core.pod import Pod
@@ -76,8 +81,8 @@ class SealedStorage(HiCacheStorage):  # type: ignore[misc]
         found, hits = {PoolName.KV: pages}, set(range(1, pages + 1))
         for one in transfers:
             pool = self._pools[one.name]
-            if one.name == PoolName.MAMBA:
-                ends = pool.ends(salt, prompts[:pages])
+            if one.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+                ends = pool.ends(salt, prompts[:pages], len(one.keys or ()) or 1)
             else:
                 ends = list(range(1, pool.leading(salt, prompts[:pages]) + 1))
             found[one.name] = max(ends, default=0)

@@ -46,11 +46,16 @@ class StoredPool:
         count: Callable[..., int] = self._entries.count_present
         return min(count(store.addresses(salt, prompts)) for _, store in self._parts)
 
-    def ends(self, salt: Salt, prompts: Sequence[bytes]) -> list[int]:
-        """For a pool of states: each number of pages after which there is one."""
+    def ends(self, salt: Salt, prompts: Sequence[bytes], needed: int) -> list[int]:
+        """Each number of pages whose last `needed` are there: a window's, or one for a state."""
         present = self._entries.which_present
         parts = [present(store.addresses(salt, prompts)) for _, store in self._parts]
-        return [at for at, there in enumerate(zip(*parts, strict=True), 1) if all(there)]
+        ends, run = [], 0
+        for pages, there in enumerate(zip(*parts, strict=True), 1):
+            run = run + 1 if all(there) else 0
+            if run >= min(needed, pages):
+                ends.append(pages)
+        return ends
 
     def load(self, holder: Holder, prompts: Sequence[bytes], slots: torch.Tensor) -> int:
         """Stage the pages up to the first miss. Returns how many."""
