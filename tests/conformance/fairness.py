@@ -65,7 +65,8 @@ def tokens_served(core, salts, steps=100):
 
 @pytest.mark.parametrize(
     ("batching", "steps"),
-    [("Shared", 400), pytest.param("PerBoundary", 4000, marks=pytest.mark.wide)],
+    # Turns are even, so the lighter tenant gets some hundred tokens ahead before its seats pay.
+    [("Shared", 400), pytest.param("PerBoundary", 8000, marks=pytest.mark.wide)],
 )
 def test_two_floods_are_served_by_their_weights(busy, batching, steps):
     busy.policy(batching=batching, tenants={"a": TenantPolicy(weight=3)})

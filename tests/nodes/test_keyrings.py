@@ -49,7 +49,7 @@ def replica(tmp_path, monkeypatch):
     return Replica(tmp_path, listener)
 
 
-def test_a_keyring_crosses_between_nodes_only_sealed(replica):
+def test_no_key_crosses_between_nodes_so_a_rank_has_only_what_its_own_pod_mounts(replica):
     assert replica.rings() == [replica.first] * 2
     replica.mount(new := Keyring.generate(), 0)
     assert replica.rings() == [None, None]
