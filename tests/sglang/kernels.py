@@ -1,12 +1,14 @@
 """An SGLang plugin, for the tests alone: in plain torch, kernels that this build lacks.
 
 With them, SGLang's own code drafts tokens and verifies them, with overlap on, and HiCache
-copies MLA's and an indexer's pages. They know nothing of kvseal.
+copies MLA's and an indexer's pages. With MAPPED_WINDOWS, torch's attention can read a window pool.
 """
 
 import copy
 import ctypes
 import functools
+import os
+from types import SimpleNamespace
 
 import torch
 
@@ -27,6 +29,8 @@ def register():
     _speculation()
     _draft_attention()
     _latent_attention()
+    if "MAPPED_WINDOWS" in os.environ:
+        _mapped_windows()
     for name in NAMED_ONLY:
         setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", None)
 
@@ -181,6 +185,25 @@ def _draft_attention():
     Native.get_cpu_graph_seq_len_fill_value = lambda _: 1  # data-parallel attention pads with it
     DraftBackendFactory.create_decode_backend = lambda factory: Steps(factory)
     DraftBackendFactory.create_draft_extend_backend = lambda factory: None
+
+
+def _mapped_windows():
+    """Look a window layer's slots up as the GPU's kernels do, and tell kvseal that it is so."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Native
+
+    from kvseal.engines.sglang.settings import WINDOW_KERNELS
+
+    def attend(backend, forward, q, k, v, layer, *args, **more):
+        pool = backend.token_to_kv_pool
+        if pool.layers_mapping[layer.layer_id][1]:
+            table = pool.translate_loc_from_full_to_swa(backend.req_to_token_pool.req_to_token)
+            backend = copy.copy(backend)
+            backend.req_to_token_pool = SimpleNamespace(req_to_token=table)
+        return forward(backend, q, k, v, layer, *args, **more)
+
+    for name in ("forward_extend", "forward_decode"):
+        setattr(Native, name, functools.partialmethod(attend, getattr(Native, name)))
+    WINDOW_KERNELS.add("torch_native")
 
 
 def _latent_attention():

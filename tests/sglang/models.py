@@ -31,7 +31,7 @@ MODELS = [
         "Window and full",
         "live",
         test=LIVE,
-        note="In a pipeline, window layers keep their whole history.",
+        note="Window layers keep their whole history in a pipeline, or with some kernels.",
     ),
     Model(
         "Qwen2-VL and others that see",

@@ -32,10 +32,12 @@ class Case:
     entries: int = 1
     """For each page, in the store."""
     drafts: bool = False
+    window_pool: bool = False
 
 
 CASES = {
-    "window": Case("gemma2", entries=2),
+    "window": Case("gemma2", window_pool=True),
+    "window, in one pool": Case("gemma2"),
     "MLA on two ranks": Case("deepseek_v3", "--tp-size=2", ranks=2),
     "draft": Case("llama", f"--speculative-algorithm=EAGLE {DRAFTING}", entries=2, drafts=True),
     "data-parallel attention": Case("qwen3", "--tp-size=2 --attn-dp-size=2", ranks=2, groups=2),
@@ -44,7 +46,7 @@ CASES = {
 
 
 @contextlib.contextmanager
-def serving(model, args, folder, runtime, sockets, store, draft=None, ranks=1):
+def serving(model, args, folder, runtime, sockets, store, draft=None, ranks=1, **more):
     path = sockets / "model.sock"
     declare_plugin(folder, "sglang.srt.plugins", "kernels")
     shutil.copy(Path(__file__).with_name("kernels.py"), folder)
@@ -54,7 +56,7 @@ def serving(model, args, folder, runtime, sockets, store, draft=None, ranks=1):
     env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
         [",".join(map(str, os.sched_getaffinity(0)))] * ranks
     )
-    env = pod.engine_env(folder, TMPDIR=str(sockets), **env)
+    env = pod.engine_env(folder, TMPDIR=str(sockets), **env, **more)
     also = {"qwen3", "gemma2", "deepseek_v2", "llama_eagle", "qwen2_vl"}
     unused = set(env["SGLANG_DISABLED_MODEL_ARCHS"].split(",")) - also
     env["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
@@ -69,7 +71,8 @@ def live(request, runtime, sockets, store, tmp_path_factory):
     model = tiny_models.write(case.kind, folder / "model")
     draft = tiny_models.write_draft(folder / "draft") if case.drafts else None
     more = runtime, sockets, store, draft, case.ranks
-    with serving(model, case.args.split(), folder, *more) as (engine, env):
+    env = {"MAPPED_WINDOWS": "1"} if case.window_pool else {}
+    with serving(model, case.args.split(), folder, *more, **env) as (engine, env):
         yield case, engine, env
 
 
@@ -89,7 +92,7 @@ def test_each_group_gives_a_hit_in_a_boundary_alone_and_a_purge_zeroes_every_ran
         assert [one.cached for one in answers] == [0, 0, 2 * BLOCK]
         assert said(answers[0]) == said(answers[1]) == said(answers[2])
     assert all(map(engine.pool, range(case.ranks)))
-    assert engine.inspect("window_has_data") == (case.kind == "gemma2")
+    assert engine.inspect("window_has_data") == case.window_pool
     apply(engine, env, tenants=dict.fromkeys(("acme", "zephyr"), TenantPolicy(generation=1)))
     assert not any(map(engine.pool, range(case.ranks)))
     assert not engine.inspect("window_has_data")
@@ -100,7 +103,8 @@ def test_a_hit_from_the_store_gives_the_same_tokens_in_any_group(live, store):
     apply(engine, env, scrub="Immediate")
     prompt, salt = tokens(2 * BLOCK + 3), signed(env, "stored")
     afresh = engine.complete(prompt, salt, 12, routed_dp_rank=0)
-    store.wait_for(2 * case.entries, env, "stored")
+    # A window has left the first page by then.
+    store.wait_for(2 * case.entries + case.window_pool, env, "stored")
     eventually(lambda: not any(map(engine.pool, range(case.ranks))))
     again = engine.complete(prompt, salt, 12, routed_dp_rank=case.groups - 1)
     assert (again.cached, said(again)) == (2 * BLOCK * bool(case.entries), said(afresh))

@@ -44,7 +44,7 @@ MISTAKES = {
     "odd split": (["--tensor-parallel-size=3"], {}, "must be divisible"),
     "no experts": (["--enable-expert-parallel"], {}, "Number of experts"),
     "unknown model": ([], {"architectures": ["Novel"], "model_type": "novel"}, "novel"),
-    "untrusted code": ([], OWN_CODE, "are not supported"),
+    "no code": (["--trust-remote-code"], {"architectures": ["Novel"]}, "are not supported"),
     "refused flag": (["--enable-log-requests"], {}, "is refused"),
     "not with a store": (["--kv-sharing-fast-prefill"], {}, "the sealed store does not work"),
 }

@@ -107,6 +107,12 @@ def test_a_store_is_left_out_if_sglang_turns_its_radix_cache_off_for_the_model(m
         assert (settings.disable_radix_cache, settings.enable_hierarchical_cache) == (True, False)
 
 
+def test_windows_have_a_pool_only_with_kernels_that_read_it_through_the_mapping():
+    assert fitted().disable_hybrid_swa_memory
+    with mock.patch.object(fitting, "WINDOW_KERNELS", {"torch_native"}):
+        assert not fitted().disable_hybrid_swa_memory
+
+
 def test_a_tree_of_guesses_gets_sglangs_own_page_size_if_its_kernels_need_that():
     drafting = [*DRAFTING, f"--speculative-draft-model-path={core.saved(EAGLE)}"]
     assert [fitted(*drafting, *more).page_size for more in ((), TREE)] == [16, 1]

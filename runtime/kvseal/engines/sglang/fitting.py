@@ -1,12 +1,13 @@
-"""Has SGLang work out its settings, less any flag of the launcher's that the model cannot take."""
+"""Has SGLang work out its settings, with the launcher's flags fitted to the model and kernels."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolving_view
 from sglang.srt.server_args import prepare_server_args
 
-from kvseal.engines.sglang.flags import PAGE_SIZE, STORE_ARGS
+from kvseal.engines.sglang.flags import ONE_POOL, PAGE_SIZE, STORE_ARGS
+from kvseal.engines.sglang.settings import WINDOW_KERNELS
 
 
 def resolve(args: Sequence[str]) -> Any:
@@ -22,7 +23,8 @@ def resolve(args: Sequence[str]) -> Any:
             raise
     if _has_unusable_store(settings):
         return resolve([arg for arg in args if arg not in STORE_ARGS])
-    return settings
+    kernels = set(attention_backends_of(resolving_view(settings)))
+    return settings if ONE_POOL in args or kernels <= WINDOW_KERNELS else resolve([*args, ONE_POOL])
 
 
 def _has_unusable_store(settings: Any) -> bool:

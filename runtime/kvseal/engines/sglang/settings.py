@@ -21,6 +21,9 @@ PLAIN_WINDOWS = {
     *("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
     *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
 }
+# These read a window through the mapping that kvseal checks. torch_native, for one, reads that
+# pool by the main pool's slots, which are other requests' there.
+WINDOW_KERNELS = {"triton", "fa3", "fa4", "trtllm_mha"}
 NGRAMS = "it drafts from one store of every tenant's text, so its speed would give that away"
 
 REFUSED_FLAGS = by_reason({
