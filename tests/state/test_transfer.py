@@ -80,9 +80,9 @@ class Bench:
     def ticket(self, name="request"):
         return self.supervisor.admit(name, Holder(self.salt, self.pod.ring().identity), None)
 
-    def transfer(self, *blocks):
+    def transfer(self, *blocks, name="request"):
         prompts = chain(self.pod.ring(), PROMPT, SIZE)[: len(blocks)]
-        return [Transfer("request", self.salt, LEASE, 0, prompts, list(blocks))]
+        return [Transfer(name, self.salt, LEASE, 0, prompts, list(blocks))]
 
     def wait_for(self, count):
         self.store.wait_for(count, self.env, "acme")
@@ -175,6 +175,35 @@ def test_a_stalled_load_fails_once_and_never_writes_afterwards(bench):
     loader._readers.shutdown()
     assert loader.finish_loads() == {}
     assert block(tensors, 2) == before
+
+
+@pytest.fixture
+def cramped(bench, monkeypatch):
+    """A mover with room for one block, and three in the store."""
+    monkeypatch.setattr(mover, "OPEN_BYTES", 1)
+    bench.worker()[1].save(bench.transfer(1, 2, 3))
+    bench.wait_for(3)
+    return bench.worker()[1]
+
+
+def test_a_load_that_waits_for_room_through_slow_steps_still_works(bench, cramped):
+    cramped.start_loads(bench.transfer(1, 2, 3) + bench.transfer(4, 5, name="second"))
+    ended, steps = {}, 0
+    while len(ended) < 2:
+        cramped._wiper.submit(int).result()
+        eventually(lambda: not cramped.is_opening)
+        bench.clock.now += 2 * mover.STALL_SECONDS
+        ended |= cramped.finish_loads()
+        steps += 1
+    assert ended == {"request": True, "second": True}
+    assert steps <= 5
+
+
+def test_loads_that_wait_for_room_behind_a_stalled_store_fail_with_the_first(bench, cramped):
+    bench.stall()
+    cramped.start_loads(bench.transfer(1) + bench.transfer(2, name="second"))
+    bench.clock.now += mover.STALL_SECONDS
+    assert cramped.finish_loads() == {"request": False, "second": False}
 
 
 def test_a_load_with_a_block_missing_fails(bench):

@@ -7,6 +7,7 @@ overwrite, a block that has since gone to someone else.
 
 import functools
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 BACKLOG_BYTES = 1 << 30
 # Loads past this much in host memory wait their turn.
 OPEN_BYTES = 512 << 20
-# A load that gets no further for this long is recomputed.
+# A load that has asked the store, and gets no further for this long, is recomputed.
 STALL_SECONDS = 2.0
 
 
@@ -39,9 +40,10 @@ STALL_SECONDS = 2.0
 class _Load:
     """All of one request's loads, which work or fail together."""
 
-    deadline: float
     scrubbed: Event
     """When the model's stream has done with what the blocks held before."""
+    deadline: float = 0.0
+    """For the first of its `batches`. A wait for room is no fault of the store's, and has none."""
     written: Event | None = None
     waiting: deque[Transfer] = field(default_factory=deque)
     """The batches that the store has not been asked for yet."""
@@ -72,6 +74,8 @@ class Mover:
         self.saving = [channels[line] for line in lines]
         self._clock = clock
         self._loads: dict[str, _Load] = {}
+        # The wiper hands on the room that it has made, or loads would move once in two steps.
+        self._loads_lock = threading.RLock()
         self._saves: deque[tuple[int, Future[None]]] = deque()
         self._backlog = self._open_bytes = 0
         self._wiped: deque[Transfer] = deque()  # batches of loads, which any thread may add
@@ -94,35 +98,42 @@ class Mover:
 
     def start_loads(self, transfers: Iterable[Transfer]) -> None:
         """Call it in the step that grants their blocks, after that step's scrub."""
-        deadline, scrubbed = self._clock() + STALL_SECONDS, self._device.mark()
-        for transfer in transfers:
-            load = self._loads.setdefault(transfer.request_id, _Load(deadline, scrubbed))
-            load.scrubbed = scrubbed
-            load.waiting += self._batches(transfer)
-        self._open_more()
+        scrubbed = self._device.mark()
+        with self._loads_lock:
+            for transfer in transfers:
+                load = self._loads.setdefault(transfer.request_id, _Load(scrubbed))
+                load.scrubbed = scrubbed
+                load.waiting += self._batches(transfer)
+            self._open_more()
 
     def finish_loads(self) -> dict[str, bool]:
         """The requests whose loads have ended, each exactly once, and whether they worked."""
         ended = {}
-        for request_id, load in list(self._loads.items()):
-            if (worked := self._advance(load)) is not None:
-                ended[request_id] = worked
-                self._discard(self._loads.pop(request_id))
-                if load.written and not worked:  # the engine now computes into the same blocks
-                    self._device.follow(load.written)
-        self._open_more()
+        with self._loads_lock:
+            # Those that wait behind a stalled store fail with the first, and not each in its turn.
+            stalled = any(map(self._is_overdue, self._loads.values()))
+            for request_id, load in list(self._loads.items()):
+                shut_out = stalled and load.waiting and not load.batches
+                if (worked := False if shut_out else self._advance(load)) is not None:
+                    ended[request_id] = worked
+                    self._discard(self._loads.pop(request_id))
+                    if load.written and not worked:  # the engine now computes into the same blocks
+                        self._device.follow(load.written)
+            self._open_more()
         return ended
 
     @property
     def is_opening(self) -> bool:
         """Whether a load is still waiting for the store."""
-        return any(not one.done() for load in self._loads.values() for _, one in load.batches)
+        with self._loads_lock:
+            return any(not one.done() for load in self._loads.values() for _, one in load.batches)
 
     def close(self) -> None:
         """Stop. Waiting saves are not sent, and their copies are zeroed."""
         self._closed = True
-        for load in self._loads.values():
-            self._discard(load)
+        with self._loads_lock:
+            for load in self._loads.values():
+                self._discard(load)
         self._readers.shutdown(wait=False)
         self._writer.shutdown(wait=False)
         self._wiper.shutdown(wait=False)
@@ -165,17 +176,32 @@ class Mover:
         return None
 
     def _open_more(self) -> None:
-        """Ask the store for the next batches, in order, as far as there is room for them."""
+        """Ask the store for a batch of each load in turn, as far as there is room for them."""
         while self._wiped:
             self._open_bytes -= self._size(self._wiped.popleft())
-        for load in self._loads.values():
-            while load.waiting:
-                size = self._size(load.waiting[0])
-                if self._open_bytes and self._open_bytes + size > OPEN_BYTES:
-                    return
-                self._open_bytes += size
-                batch = load.waiting.popleft()
-                load.batches.append((batch, self._readers.submit(self._open, batch)))
+        waiting = (load for load in self._loads.values() if load.waiting)
+        turns = deque(sorted(waiting, key=lambda load: len(load.batches)))
+        while turns:
+            load = turns.popleft()
+            size = self._size(load.waiting[0])
+            if self._open_bytes and self._open_bytes + size > OPEN_BYTES:
+                return
+            self._open_bytes += size
+            if not load.batches:
+                load.deadline = self._clock() + STALL_SECONDS
+            batch = load.waiting.popleft()
+            load.batches.append((batch, self._readers.submit(self._open, batch)))
+            if load.waiting:
+                turns.append(load)
+
+    def _give_room(self, batch: Transfer) -> None:
+        with self._loads_lock:
+            self._wiped.append(batch)
+            self._open_more()
+
+    def _is_overdue(self, load: _Load) -> bool:
+        is_asking = bool(load.batches) and not load.batches[0][1].done()
+        return is_asking and self._clock() >= load.deadline
 
     def _advance(self, load: _Load) -> bool | None:
         while load.batches and load.batches[0][1].done():
@@ -194,11 +220,11 @@ class Mover:
                 load.written = self.loading.mark()
                 self._guard.lend(batch.pool, batch.blocks, load.written)
                 self._wipe_after(rows, load.written)
-                self._wiper.submit(self._wiped.append, batch)
+                self._wiper.submit(self._give_room, batch)
             load.deadline = self._clock() + STALL_SECONDS
         if not (load.batches or load.waiting):
             return True if load.written is None or load.written.query() else None
-        return None if self._clock() < load.deadline else False
+        return False if self._is_overdue(load) else None
 
     def _discard(self, load: _Load) -> None:
         load.waiting.clear()
