@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from kvseal.core.encoding import encode
+from kvseal.engines.sglang.tracker import STOPPED
 from kvseal.store import metrics
 from tests.sglang.inside.checks import PLANTS, misled
 from tests.sglang.inside.core import tokens
@@ -88,6 +89,23 @@ def test_nothing_is_saved_after_a_violation(stored):
     stored.run("later", prompt := tokens(9))
     assert stored.run("again", prompt) == 0
     assert any(one.labels["reason"] == "violation" for one in metrics.DROPPED.collect()[0].samples)
+
+
+@pytest.mark.faults
+def test_a_load_into_a_page_that_is_in_use_stops_its_holder_and_shows_it_nothing(stored):
+    stored.scheduler.supervisor.violated = False  # after a violation, the list is always read
+    stored.follow(scrub="Immediate")
+    stored.run("first", theirs := tokens(9))
+    stored.add("holder", own := tokens(5), "zephyr", max_tokens=40)
+    stored.step(3)
+    with stalled(stored, "get_run") as called:
+        stored.add("loaded", theirs)
+        stored.step_until(called.is_set)
+        free = stored.scheduler.token_to_kv_pool_allocator.free_pages
+        free[:2] = stored.slot_of(own[0]) // stored.page
+    stored.drain()
+    assert stored.endings["holder"] == STOPPED
+    assert not stored.read["holder"] & set(theirs)
 
 
 def test_a_prompt_that_the_engine_holds_whole_does_not_wait_for_the_store(stored):

@@ -80,7 +80,11 @@ class PoolTracker:
             free.read()
 
     def note_loads(self, loads: Sequence[Any]) -> None:
+        """No check comes before a load's write, so its pages are read, whatever the host knows."""
         self.read_moves()
+        size = self._spec.block_size
+        for load in loads:
+            self._pages.allocate((load.device_indices[::size] // size).tolist())
         if self._states:
             self._states.note_loads(loads)
 
