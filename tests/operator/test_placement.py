@@ -9,7 +9,7 @@ from devcluster.setup.cache import CHECKOUT
 from kvseal_operator.cluster.api import path
 from kvseal_operator.manifests.placement import PREFERRED, REQUIRED
 from tests.operator.simulated.node import NAME
-from tests.operator.space import ENGINE, RESTRICTED, SID, Space, until
+from tests.operator.space import ENGINE, RESTRICTED, SID, Space, merged, until
 
 GPUS = {"resources": {"limits": {"nvidia.com/gpu": 8}}}
 
@@ -79,6 +79,17 @@ def test_the_first_job_needs_a_node_with_the_gpus_and_no_later_one_waits_for_any
 def test_a_resource_with_no_replicas_is_measured_without_gpus(simulated):
     simulated.apply(engine=GPUS, replicas=0)
     assert gpus_of(job_pod(simulated, "measure")) == 0
+
+
+@pytest.mark.parametrize("purpose", ["measure", "dry-run"])
+def test_scaling_to_zero_replaces_a_first_job_that_waits_for_gpus(simulated, purpose):
+    pins = simulated.pins() if purpose == "dry-run" else {}
+    simulated.apply(**merged(pins, {"engine": GPUS, "rollout": {"dryRun": True}}))
+    simulated.node.step = lambda _: None
+    assert gpus_of(job_pod(simulated, purpose)) == 8
+    simulated.edit(replicas=0)
+    simulated.run(2)
+    assert [gpus_of(job["spec"]["template"]["spec"]) for job in simulated.list("Job")] == [0]
 
 
 @pytest.mark.wide

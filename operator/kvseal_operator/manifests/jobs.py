@@ -45,7 +45,7 @@ def measure_job(
         spec.zone,
     ]
     inputs += [known and known.id, sid.metadata.annotations.get(names.RESTART)]
-    inputs += [] if known else placement.devices(sid).items()
+    inputs += [] if known else placement.first_jobs_devices(sid).items()
     return engine_job(sid, f"measure-{names.digest(inputs)[:8]}", pod, installation)
 
 

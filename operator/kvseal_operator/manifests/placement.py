@@ -91,9 +91,14 @@ def place_before_any_pod(sid: SecureInferenceDeployment, pod: Object, used: list
         same = [{"weight": 100, "preference": {"matchFields": [one]}} for one in fields]
         nodes = pod["affinity"].setdefault("nodeAffinity", {})
         nodes[PREFERRED] = [*nodes.get(PREFERRED, ()), *same]
-    elif sid.spec.replicas != 0:
+    elif wanted := first_jobs_devices(sid):
         resources = [*pod.get("initContainers", ()), *pod["containers"]][0]["resources"]
-        resources["limits"] = resources.get("limits", {}) | devices(sid)
+        resources["limits"] = resources.get("limits", {}) | wanted
+
+
+def first_jobs_devices(sid: SecureInferenceDeployment) -> Object:
+    """Part of that Job's name, so that scaling to zero replaces one that waits for them."""
+    return devices(sid) if sid.spec.replicas != 0 else {}
 
 
 def devices(sid: SecureInferenceDeployment) -> Object:

@@ -5,6 +5,7 @@ from kvseal_operator.api.names import Object
 from kvseal_operator.api.schema import span
 from kvseal_operator.api.status import Revision
 from kvseal_operator.manifests.dry_run import ENGINE, dry_run_job
+from kvseal_operator.manifests.placement import first_jobs_devices
 from kvseal_operator.plan.draft import draft_template, template_digest
 from kvseal_operator.plan.jobs import Failed, Reported, earlier_failure, placed, run_job
 from kvseal_operator.plan.measure import RETRY
@@ -50,7 +51,7 @@ def _job(plan: Plan, draft: Revision) -> Object:
     digest = names.digest(
         draft.dump() | {"measuredAt": None},
         template_digest(plan.sid.spec, draft),
-        known and known.id,
+        known.id if known else first_jobs_devices(plan.sid),
         plan.installation.runtime_image,
     )
     revision = draft.but(id=digest)
