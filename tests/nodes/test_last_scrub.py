@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvseal.engines.launch import last_scrub
+from kvseal.engines.launch import fatal, last_scrub
 from kvseal.engines.launch.last_scrub import LastScrub
 
 
@@ -29,3 +29,12 @@ def test_a_pod_reports_its_blocks_only_if_every_rank_has_zeroed(
             rank.done(count)
     last_scrub.report()
     assert last_scrub.blocks_in(message.read_text()) == blocks
+
+
+def test_a_start_that_swallows_its_signal_still_reports_as_it_is_ended(tmp_path, monkeypatch):
+    (cause := tmp_path / "cause").touch()
+    monkeypatch.setenv(fatal._FILE, str(cause))
+    monkeypatch.setenv(last_scrub.REPORT, str(message := tmp_path / "message"))
+    monkeypatch.setattr(os, "_exit", (statuses := []).append)
+    fatal._leave()
+    assert (statuses, last_scrub.blocks_in(message.read_text())) == ([0], 0)

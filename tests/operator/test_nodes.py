@@ -210,6 +210,7 @@ def test_a_swaps_purge_counts_what_each_pod_zeroed_as_it_stopped(simulated, work
     simulated.start_operator(simulated.installation)
     done = simulated.ended_purge(revision=old)
     assert (done["outcome"], done["podsConfirmed"], done["blocksZeroed"]) == ("Verified", *counts)
+    assert ("-1 stopped without confirming" in done["message"]) != worker_zeroes
     simulated.until(lambda: not simulated.status["stoppedPods"])
 
 
@@ -235,6 +236,7 @@ def test_a_pod_confirms_only_if_its_last_run_zeroed_and_no_other_can_follow(stat
     assert not as_stopped({"metadata": meta, "status": status})
     found = as_stopped({"metadata": meta | {"deletionTimestamp": ""}, "status": status})
     assert (found and found.blocks_zeroed) == blocks
+    assert bool(found) == ("terminated" in state or blocks is not None)
 
 
 def test_the_report_lists_each_worker_and_says_which_nobody_answers_for(simulated):
@@ -317,7 +319,10 @@ def test_status_names_the_worker_that_holds_a_replica_up(simulated):
     assert f"pod {name_of(workers(simulated)[0])} has no node" in message
 
 
-def test_status_gives_the_cause_of_a_crash_and_not_its_effect_on_the_leader(simulated):
+@pytest.mark.parametrize(
+    "leaders", ["node 1 has stopped, so its replica stops", "a scheduler stopped with RuntimeError"]
+)
+def test_status_gives_the_cause_of_a_crash_and_not_its_effect_on_the_leader(simulated, leaders):
     def crashing(words):
         crash = {"terminated": {"exitCode": 1, "message": words}}
         engine = {"name": "engine", "state": {"waiting": {}}, "lastState": crash, "restartCount": 2}
@@ -326,7 +331,7 @@ def test_status_gives_the_cause_of_a_crash_and_not_its_effect_on_the_leader(simu
     simulated.node.worker_trouble = crashing("kvseal: this is not the model that was measured")
     simulated.apply(**TWO)
     simulated.until(lambda: workers(simulated))
-    effect = crashing("kvseal: node 1 has stopped, so its replica stops")
+    effect = crashing(f"kvseal: {leaders}")
     simulated.until(lambda: not replica.is_held(simulated.pods()[0]))
     simulated.server.replace(simulated.pods()[0] | {"status": effect})
     simulated.run(3)

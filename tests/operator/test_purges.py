@@ -135,3 +135,10 @@ def test_a_namespace_that_refuses_the_purge_is_let_go_and_the_log_says_what_was_
     space.until(lambda: not space.get(SID))
     assert (space.now - start).seconds < 30
     assert space.audit("PurgeUnverified")[-1]["details"]["storePrefix"] == f"kv:{prefix}:"
+
+
+def test_a_purge_whose_target_is_too_long_for_any_resource_ends(simulated):
+    simulated.purge(target=(target := "x" * 64), all=True)
+    simulated.run(10)
+    simulated._reconcile((simulated.name, target))
+    assert "there is no" in simulated.ended_purge(target=target)["message"]

@@ -2495,7 +2495,6 @@ spec:
                   required:
                   - name
                   - revision
-                  - blocksZeroed
                   type: object
                 type: array
               outdatedPods:

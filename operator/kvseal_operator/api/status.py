@@ -134,7 +134,7 @@ class Retired(Report):
 class StoppedPod(Report):
     name: str
     revision: str
-    blocks_zeroed: int
+    blocks_zeroed: int | None = None
 
 
 class Owed(Report):

@@ -9,7 +9,7 @@ from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, Drain, PurgeStatus
 from kvseal_operator.api.schema import span
-from kvseal_operator.api.status import Outcome, Retired, Revision, StoreRef
+from kvseal_operator.api.status import Outcome, Retired, Revision, StoppedPod, StoreRef
 from kvseal_operator.manifests.jobs import PURGER, purge_job
 from kvseal_operator.manifests.replica import count_of
 from kvseal_operator.plan.conditions import conditions
@@ -107,11 +107,14 @@ class Purging:
         return self._drain(self._status.drain)
 
     def _count_stopped_pods(self) -> None:
+        counts = [pod.blocks_zeroed for pod in self._stopped() if pod.blocks_zeroed is not None]
+        if counts:
+            self._status = self._status.but(blocks_zeroed=sum(counts), pods_confirmed=len(counts))
+
+    def _stopped(self) -> list[StoppedPod]:
         """A pod counts its blocks in all, so one tenant's purge cannot claim them."""
         spec, stopped = self._purge.spec, self._plan.status.stopped_pods
-        if pods := [pod for pod in stopped if spec.all or pod.revision == spec.revision]:
-            blocks = sum(pod.blocks_zeroed for pod in pods)
-            self._status = self._status.but(blocks_zeroed=blocks, pods_confirmed=len(pods))
+        return [pod for pod in stopped if spec.all or pod.revision == spec.revision]
 
     def _start(self) -> Obstacle:
         plan, ring = self._plan, self._ring
@@ -240,8 +243,10 @@ class Purging:
             return Ended(
                 "Unverified", f"{done}, but {', '.join(pods[:10])} did not confirm; delete that pod"
             )
+        silent = ", ".join([pod.name for pod in self._stopped() if pod.blocks_zeroed is None][:10])
+        note = silent and f"; {silent} stopped without confirming that its freed memory was zeroed"
         if status.entries_deleted or status.blocks_zeroed:
-            return Ended("Verified", f"{done}; nothing older is left")
+            return Ended("Verified", f"{done}; nothing older is left{note}")
         unknown = self._purge.spec.tenant and not self._known
         advice = ", and no such tenant is known; check the name's spelling" if unknown else ""
-        return Ended("NothingMatched", f"nothing was cached that matches{advice}")
+        return Ended("NothingMatched", f"nothing was cached that matches{advice}{note}")

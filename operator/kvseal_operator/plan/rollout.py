@@ -1,7 +1,7 @@
 """The Deployments that a revision needs, and how far they have come."""
 
 from kvseal.engines.launch.draft import NAME as DRAFT
-from kvseal.engines.launch.nodes import FOLLOWED
+from kvseal.engines.launch.nodes import FOLLOWED, RAISED
 from kvseal_operator.api import names
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.status import Revision
@@ -120,9 +120,12 @@ def _with_workers(observed: Observed, leader: Object) -> list[Object]:
     return sorted(pods, key=_stopped_for_another)
 
 
-def _stopped_for_another(pod: Object) -> bool:
-    ended = containers(pod).get("engine", {}).get("lastState", {}).get("terminated")
-    return bool(ended) and (not ended["exitCode"] or FOLLOWED in last_words(ended))
+def _stopped_for_another(pod: Object) -> tuple[bool, bool]:
+    """Whether it surely did, and whether it may have."""
+    if not (ended := containers(pod).get("engine", {}).get("lastState", {}).get("terminated")):
+        return False, False
+    words = last_words(ended)
+    return not ended["exitCode"] or FOLLOWED in words, RAISED in words
 
 
 def _has_started(pod: Object) -> bool:

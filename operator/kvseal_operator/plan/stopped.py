@@ -1,4 +1,4 @@
-"""The pods that zeroed their blocks as they stopped. Their purge comes after they have gone."""
+"""The pods that have stopped, and what each zeroed. Their purge comes after they have gone."""
 
 from kvseal.engines.launch.last_scrub import blocks_in
 from kvseal_operator.api import names
@@ -9,16 +9,17 @@ from kvseal_operator.plan.plan import Plan
 
 
 def as_stopped(pod: Object) -> StoppedPod | None:
-    """What a pod has confirmed, if its engine has stopped for good, and said that it had zeroed."""
+    """What a pod has confirmed, if its engine has run, and has stopped for good."""
     engine, revision = containers(pod).get("engine"), label(pod, names.REVISION)
     if not (engine and revision and is_leaving(pod)) or "running" in engine["state"]:
         return None
     # A worker's engine stops with its leader's, and may be started again before its pod is deleted.
     runs = [engine.get(state, {}).get("terminated") for state in ("state", "lastState")]
     counts = [blocks_in(run.get("message", "")) for run in runs if run]
-    if not counts or counts[0] is None:
+    if not counts:
         return None
-    return StoppedPod(name=name_of(pod), revision=revision, blocks_zeroed=sum(filter(None, counts)))
+    blocks = None if counts[0] is None else sum(filter(None, counts))
+    return StoppedPod(name=name_of(pod), revision=revision, blocks_zeroed=blocks)
 
 
 def note_stopped_pods(plan: Plan) -> None:

@@ -1,5 +1,6 @@
 """One reconcile of one resource."""
 
+import re
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 
 from kvseal.core.keyring import Keyring
 from kvseal_operator.api import names
+from kvseal_operator.api.crds import SERVICE_NAME
 from kvseal_operator.api.names import Object
 from kvseal_operator.api.resources import CachePurge, SecureInferenceDeployment
 from kvseal_operator.api.schema import problems
@@ -141,9 +143,11 @@ class Reconciler:
     def _forget(self, key: Key, now: datetime) -> float | None:
         self._memories.pop(key, None)
         metrics.EACH_RESOURCE.forget(key)
-        policies, pods = (parts_of(self._api, *key, kind) for kind in ("NetworkPolicy", "Pod"))
-        for policy in spent_policies(policies, pods):
-            Children(self._api).delete(policy)
+        # A purge may name a target that no resource could have, and that no selector can hold.
+        if re.fullmatch(SERVICE_NAME, key[1]):
+            policies, pods = (parts_of(self._api, *key, kind) for kind in ("NetworkPolicy", "Pod"))
+            for policy in spent_policies(policies, pods):
+                Children(self._api).delete(policy)
         ending, wait = Ended("Unverified", f"there is no SecureInferenceDeployment {key[1]}"), None
         for purge in purges_of(self._api, *key):
             if purge.status.outcome:

@@ -48,6 +48,8 @@ class ApiServer:
             raise ApiError(403, "what follows the slash is a subresource that is forbidden")
         if method == "POST":
             return self.create(body | {"kind": kind})
+        if len(query.get("labelSelector", "").partition("=")[2]) > 63:
+            raise ApiError(400, "a label's value must be no more than 63 characters")
         if not name:
             return {"items": [one for one in self.all(kind) if _selected(one, query)]}
         if not (found := self.objects[kind].get(name)):

@@ -138,9 +138,8 @@ class Node:
         self._zeroed[replica.name] = len(replica.cached)
         blocks = self._zeroed[label(pod, names.WORKER_OF) or replica.name]
         ended = {"exitCode": 0, "message": last_scrub.WORDS.format(blocks)}
-        if replica.scrubbing:
-            engine = {"name": "engine", "state": {"terminated": ended}}
-            self.watch(pod | {"status": {"containerStatuses": [engine]}})
+        state = {"terminated": ended if replica.scrubbing else {"exitCode": 137}}
+        self.watch(pod | {"status": {"containerStatuses": [{"name": "engine", "state": state}]}})
 
     def _start(self, pod, now):
         if pod["spec"].get("restartPolicy") == "Never":

@@ -1,5 +1,6 @@
 """A scheduler whose fellow ranks lag. `tests/nodes` runs them live."""
 
+import asyncio
 import socket
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +12,7 @@ from torch.distributed import TCPStore
 from kvseal.core.pod import Pod
 from kvseal.engines.launch import nodes
 from kvseal.engines.launch.keyrings import RankKeyrings
+from kvseal.engines.launch.self_test import Inconclusive
 from kvseal.engines.sglang.control import Control
 from tests.sglang.inside.core import tokens
 
@@ -54,3 +56,19 @@ def test_until_every_rank_has_the_keyring_requests_run_and_nothing_is_cached(sto
         mounted.ring = pod.ring
         lagging.look()
         assert hits(tokens(9)) == [0, 8]
+
+
+@pytest.mark.parametrize(("lags", "error"), [(True, Inconclusive), (False, ValueError)])
+def test_a_self_test_that_is_refused_is_excused_only_while_a_keyring_is_awaited(
+    stored, several, lags, error
+):
+    async def refuse(_):
+        yield control._send_policy()
+        raise ValueError("a bad salt")
+
+    pod = Pod.from_env()
+    RankKeyrings(several, SimpleNamespace(ring=pod.ring().generate) if lags else pod)
+    with mock.patch("kvseal.engines.sglang.control.API_SERVER"):
+        control = Control(SimpleNamespace(generate_request=refuse), pod)
+    with pytest.raises(error):
+        asyncio.run(control.send(0, [1], "salt"))

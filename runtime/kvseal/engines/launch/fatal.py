@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvseal.core.errors import KvsealError
+from kvseal.engines.launch import last_scrub
 
 _FILE = "KVSEAL_FATAL_FILE"
 # An engine gives its processes five seconds to go.
@@ -74,7 +75,8 @@ def _interrupt_start(*_: object) -> None:
 def _leave() -> None:
     status = 1
     try:
-        status = int(recorded())
+        if not (status := int(recorded())):
+            last_scrub.report()
         _print(Path(os.environ[_FILE]))
     finally:
         os._exit(status)

@@ -14,6 +14,8 @@ REPORT_PORT, ENGINE_PORT = 29400, 29401
 READY_PORT = 29402
 # In the last words of a leader that stopped for a worker's sake.
 FOLLOWED = "so its replica stops"
+# In those of a pod whose scheduler raised, as it does too when another pod's rank has died.
+RAISED = "a scheduler stopped with"
 
 
 @dataclass(frozen=True)

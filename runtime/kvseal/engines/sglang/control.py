@@ -11,6 +11,7 @@ from kvseal.core.pod import Pod
 from kvseal.engines.contract import Call, Failed, PolicySnapshot
 from kvseal.engines.launch import nodes
 from kvseal.engines.launch.keyrings import LeaderKeyrings
+from kvseal.engines.launch.self_test import Inconclusive
 from kvseal.engines.sglang.patches import API_SERVER
 
 # The first comes from the prompt's own step. The second takes a step of decoding.
@@ -32,6 +33,7 @@ class Control:
         self._sent: PolicySnapshot | None = None
         self._keyrings = LeaderKeyrings(several) if (several := nodes.from_env()) else None
         self._awaited = False
+        self._times_awaited = 0
         self._dispatch = API_SERVER.wrap(manager, "_dispatch_to_scheduler", self._after_policy)
 
     @property
@@ -53,11 +55,14 @@ class Control:
             routed_dp_rank=scheduler,
             log_metrics=False,
         )
+        before = self._times_awaited
         try:
             (answer,) = [one async for one in self._manager.generate_request(request)]
         except Exception as error:
             if getattr(error, "status_code", None) == 500:
                 raise Failed("its own request ended in an error") from None
+            if self._times_awaited > before:
+                raise Inconclusive("a node does not have the new keyring yet") from None
             raise
         if answer["meta_info"]["completion_tokens"] < ANSWER_TOKENS:
             raise Failed("its own request ended before a step of decoding")
@@ -78,5 +83,6 @@ class Control:
             return
         named = self._keyrings.name(snapshot) if self._keyrings else None
         self._sent, self._awaited = snapshot, bool(named and named.awaited)
+        self._times_awaited += self._awaited
         if not (is_sent and self._awaited):
             self._dispatch(SetInternalStateReq(server_args=named or snapshot))

@@ -82,7 +82,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
             super().run_event_loop()
         except Exception as error:
             # As a pod's first process, SGLang would end with status 0. The words may hold a prompt.
-            fatal.record(KvsealError(f"a scheduler stopped with {type(error).__name__}; see above"))
+            fatal.record(KvsealError(f"{nodes.RAISED} {type(error).__name__}; see above"))
             raise
         finally:
             # The pool first, in case a later part fails.
