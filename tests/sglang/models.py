@@ -17,7 +17,7 @@ MODELS = [
         "MLA",
         "live",
         test=LIVE,
-        note="In fp8, or with a draft, only round a stand-in.",
+        note="In fp8, or with a draft, only as a stand-in.",
     ),
     Model(
         "Qwen3.5, Qwen3-Next",
@@ -31,7 +31,8 @@ MODELS = [
         "Window and full",
         "live",
         test=LIVE,
-        note="Window layers keep their whole history in a pipeline, or with some kernels.",
+        note="Window layers keep their whole history for Gemma 3 on fa3, Gemma 4, a "
+        "pipeline, a standalone draft and some kernels.",
     ),
     Model(
         "Qwen2-VL and others that see",

@@ -74,7 +74,7 @@ def _made_of(architecture, sealed):
     if architecture.draft:
         args.append(f"--speculative-draft-model-path={saved(architecture.draft)}")
     if stores := sealed and architecture.store:
-        args += ["--hicache-ratio=2", *STORE_ARGS]
+        args = ["--hicache-ratio=2", *args, *STORE_ARGS]
     ENV["KVSEAL_STORE_URL"] = "memory://" * stores
     not_a_cpu = copy.copy(kv_cache_configurator.current_platform)
     not_a_cpu.is_cpu = lambda: False
@@ -127,7 +127,9 @@ def stock_with_hicache():
 
 
 def pytest_generate_tests(metafunc):
-    kinds.parametrize(metafunc, ARCHITECTURES, USUAL)
+    given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "architecture" not in given:
+        kinds.parametrize(metafunc, ARCHITECTURES, USUAL)
 
 
 @pytest.fixture

@@ -10,8 +10,11 @@ from kvseal.core.errors import ConfigError
 from kvseal.engines.sglang import pool
 from kvseal.engines.sglang.offload import keys
 from tests.conformance.kinds import Kinds
+from tests.sglang.inside.architectures import GEMMA, Architecture
 from tests.sglang.inside.core import tokens
 from tests.sglang.inside.tree import retracting
+
+LEAST_STAGING = Architecture(GEMMA, ("--hicache-ratio=0.01",), grain=16)
 
 
 class TestKinds(Kinds):
@@ -154,3 +157,10 @@ def test_a_node_that_has_lost_its_window_regains_it(kind, is_in_use, source):
         assert (kind.run("again", prompt[:50]), kind.run("long again", prompt)) == (48, 112)
     assert [one.states()["pinned"] for one in ledgers.values()] == [0, 0]
     assert all(map(kind.is_sound, kind.prompts))
+
+
+@pytest.mark.parametrize("architecture", [LEAST_STAGING], ids=["Gemma"])
+def test_the_host_has_room_for_two_windows_however_small_its_share(kind):
+    kind.follow(scrub="Immediate")
+    kind.run("first", prompt := kind.prompt())
+    assert kind.run("again", prompt) == 2 * kind.grain

@@ -62,6 +62,8 @@ PLACES = {
     "where its checkpoint goes": ("recurs", EXTEND, in_batch("mamba_track_indices")),
     "its window": ("has_window_pool", DECODE, in_mapping(after_prompt(-1))),
     "the window of its hit": ("has_window_pool", EXTEND, in_mapping(lambda _: 0)),
+    "the far edge of a hit's window": ("has_window_pool", EXTEND, in_mapping(after_prompt(-23))),
+    "the far edge of its window": ("has_window_pool", DECODE, in_mapping(after_prompt(-23))),
     "where its window is written": ("has_window_pool", DECODE, in_mapping(after_prompt(0))),
     "its prefix": ("config", EXTEND, in_row(lambda _: 0)),
     "where it drafts": ("drafts", DECODE, in_row(after_prompt(2))),
@@ -149,7 +151,7 @@ class Kind(Core):
         needs, when, plant = PLACES[place]
         self.forget()
         self.run("victim", theirs := tokens(self.grain + 3), "victim")
-        self.run("earlier", own := tokens(self.grain + 3))
+        self.run("earlier", own := tokens(70 if "far edge" in place else self.grain + 3))
         slot = self.slot_of(theirs[0])
         if needs == "recurs":
             states = self.tensors["recurrent"][0].flatten(1)[:, 0]

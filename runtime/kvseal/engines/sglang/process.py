@@ -52,4 +52,15 @@ def _radix_cache(context: Any) -> Any:
     SCHEDULER.replace(context.params, "tree_core_backend", "python")
     if context.enable_hierarchical_cache:
         keys.install(context.server_args)
+        if context.is_hybrid_swa:
+            _make_room_to_stage_windows(context.params)
     return create_unified_radix_cache(context)
+
+
+def _make_room_to_stage_windows(params: Any) -> None:
+    """HiCache does not start unless the host can hold a window for a save and one for a load."""
+    from sglang.srt.runtime_context import get_context, get_memory
+
+    tokens = 2 * (params.sliding_window_size + 2 * params.page_size)
+    if (ratio := tokens / params.token_to_kv_pool_allocator.size_swa) > get_memory().hicache_ratio:
+        get_context().override("kvseal.windows", hicache_ratio=ratio)

@@ -19,7 +19,6 @@ SPECULATION = ("eagle", "eagle3", "nextn", "standalone")
 PLAIN_WINDOWS = {
     *("GptOssForCausalLM", "Gemma2ForCausalLM"),
     *("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
-    *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
 }
 # These read a window through the mapping that kvseal checks. torch_native, for one, reads that
 # pool by the main pool's slots, which are other requests' there.

@@ -61,7 +61,9 @@ class Windows:
         size, mapping = self._spec.block_size, self._mapping
         starts = np.maximum(self._computed(batch, main) - self._length, 0) // size * size
         lengths, (height, width) = main.lengths - starts, main.table.shape
-        columns = torch.arange(int(lengths.max()), device=mapping.device)
+        # A prompt's new tokens are checked as destinations, or every row would be as wide as it.
+        widest = np.minimum(lengths, lengths - main.new_tokens + 1).max()
+        columns = torch.arange(int(widest), device=mapping.device)
         columns = (self._device.upload(starts)[:, None] + columns).clamp_(max=width - 1)
         rows = main.rows.clamp(0, height - 1)[:, None]
 
