@@ -28,14 +28,17 @@ from transformers import AutoTokenizer
 
 from kvseal import Keyring
 from kvseal.core.errors import ConfigError
+from kvseal.core.pod import Pod
+from kvseal.engines.launch.launcher import Launch
 from kvseal.engines.patches import UNCACHED
 from kvseal.engines.sglang import fitting, intake, pool, process, resolved
-from kvseal.engines.sglang.flags import PAGE_SIZE, STORE_ARGS
+from kvseal.engines.sglang.flags import ONE_POOL, PAGE_SIZE, STORE_ARGS
+from kvseal.engines.sglang.launcher import command_line
 from kvseal.engines.sglang.offload import keys
 from kvseal.engines.sglang.patches import API_SERVER
 from kvseal.engines.sglang.settings import SGLANG
 from tests.sglang.inside import core
-from tests.sglang.inside.architectures import DRAFTING, EAGLE, TREE
+from tests.sglang.inside.architectures import DRAFTING, EAGLE, GEMMA, TREE
 from tests.sglang.inside.core import tokens
 
 
@@ -105,6 +108,18 @@ def test_a_store_is_left_out_if_sglang_turns_its_radix_cache_off_for_the_model(m
             )
             settings = fitted()
         assert (settings.disable_radix_cache, settings.enable_hierarchical_cache) == (True, False)
+
+
+def test_the_launcher_keeps_windows_in_the_main_pool_unless_it_can_guard_their_own():
+    def in_one_pool(model, *args):
+        launch = Launch(Pod.from_env(), core.saved(model), Path("unused"), args, {})
+        return ONE_POOL in command_line(launch)
+
+    assert not in_one_pool(GEMMA)
+    assert not in_one_pool(GEMMA, *DRAFTING)
+    assert in_one_pool(GEMMA, "--pp-size=2")
+    assert in_one_pool(GEMMA, "--speculative-algo", "STANDALONE")
+    assert all(map(in_one_pool, (GEMMA | {"architectures": ["Other"]}, {}, [])))
 
 
 def test_windows_have_a_pool_only_with_kernels_that_read_it_through_the_mapping():
