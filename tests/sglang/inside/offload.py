@@ -83,17 +83,8 @@ def test_under_per_boundary_a_slow_lookup_holds_no_other_tenant_up(stored):
 
 
 @pytest.mark.faults
-def test_nothing_is_saved_after_a_violation(stored):
-    misled(stored, *PLANTS["a column of its own"])
-    stored.follow(scrub="Immediate")
-    stored.run("later", prompt := tokens(9))
-    assert stored.run("again", prompt) == 0
-    assert any(one.labels["reason"] == "violation" for one in metrics.DROPPED.collect()[0].samples)
-
-
-@pytest.mark.faults
 def test_a_load_into_a_page_that_is_in_use_stops_its_holder_and_shows_it_nothing(stored):
-    stored.scheduler.supervisor.violated = False  # after a violation, the list is always read
+    """It needs a save, so it comes before any other fault."""
     stored.follow(scrub="Immediate")
     stored.run("first", theirs := tokens(9))
     stored.add("holder", own := tokens(5), "zephyr", max_tokens=40)
@@ -106,6 +97,15 @@ def test_a_load_into_a_page_that_is_in_use_stops_its_holder_and_shows_it_nothing
     stored.drain()
     assert stored.endings["holder"] == STOPPED
     assert not stored.read["holder"] & set(theirs)
+
+
+@pytest.mark.faults
+def test_nothing_is_saved_after_a_violation(stored):
+    misled(stored, *PLANTS["a column of its own"])
+    stored.follow(scrub="Immediate")
+    stored.run("later", prompt := tokens(9))
+    assert stored.run("again", prompt) == 0
+    assert any(one.labels["reason"] == "violation" for one in metrics.DROPPED.collect()[0].samples)
 
 
 def test_a_prompt_that_the_engine_holds_whole_does_not_wait_for_the_store(stored):
