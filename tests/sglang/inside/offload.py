@@ -88,14 +88,15 @@ def test_a_load_into_a_page_that_is_in_use_stops_its_holder_and_shows_it_nothing
     stored.follow(scrub="Immediate")
     stored.run("first", theirs := tokens(9))
     stored.add("holder", own := tokens(5), "zephyr", max_tokens=40)
-    stored.step(3)
-    with stalled(stored, "get_run") as called:
+    stored.step_until(lambda: len(stored.sent["holder"]) >= 2)
+    free = stored.scheduler.token_to_kv_pool_allocator.free_pages
+    free[0] = stored.slot_of(own[0]) // stored.page
+    # However long the store takes, the holder neither ends nor takes that page itself.
+    with mock.patch.object(stored.scheduler, "update_running_batch", return_value=None):
         stored.add("loaded", theirs)
-        stored.step_until(called.is_set)
-        free = stored.scheduler.token_to_kv_pool_allocator.free_pages
-        free[:2] = stored.slot_of(own[0]) // stored.page
+        stored.step_until(lambda: "loaded" in stored.endings)
     stored.drain()
-    assert stored.endings["holder"] == STOPPED
+    assert (stored.requests["loaded"].cached_tokens, stored.endings["holder"]) == (8, STOPPED)
     assert not stored.read["holder"] & set(theirs)
 
 
