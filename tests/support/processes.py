@@ -1,5 +1,6 @@
 """Starting servers for a test, and waiting for them."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -11,6 +12,12 @@ from collections import deque
 # Far more than a test and its fixtures wait on, and far fewer than a process may have open.
 MOST_RESERVED = 128
 _reserved = deque()
+
+
+@atexit.register
+def _release_ports():
+    while _reserved:
+        _reserved.pop().close()
 
 
 def free_port():

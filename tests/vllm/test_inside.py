@@ -24,4 +24,5 @@ def test_inside_vllm(build, runtime, store, tmp_path):
     env = engine_env(tmp_path, **more)
     env |= {"MODEL": str(tiny_model()), "KVSEAL_STORE_URL": f"{store.url}?timeout=60"}
     env["TRITON_PACKAGE"] = str(triton_package())
-    inside.run(python(), Path(__file__).with_name("inside"), env, path, tmp_path)
+    marks = ("-m", "not wide") if build == VERSION else ()
+    inside.run(python(), Path(__file__).with_name("inside"), env, path, tmp_path, *marks)

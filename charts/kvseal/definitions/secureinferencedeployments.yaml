@@ -2482,8 +2482,8 @@ spec:
                   type: object
                 type: array
               stoppedPods:
-                description: Pods that zeroed their blocks as they stopped, until a purge has counted
-                  them.
+                description: Pods that have stopped, and the blocks that each zeroed, until a purge has
+                  counted them.
                 items:
                   properties:
                     name:

@@ -201,7 +201,7 @@ class Status(Report):
     retired: list[Retired] = Field(default_factory=list)
     """Earlier revisions whose purge has not ended."""
     stopped_pods: list[StoppedPod] = Field(default_factory=list)
-    """Pods that zeroed their blocks as they stopped, until a purge has counted them."""
+    """Pods that have stopped, and the blocks that each zeroed, until a purge has counted them."""
     outdated_pods: list[str] = Field(default_factory=list)
     """Pods whose runtime is not the operator's. `kubectl kvseal restart` replaces them."""
     key_id: str | None = None

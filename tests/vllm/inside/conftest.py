@@ -7,13 +7,16 @@ from tests.vllm.inside import core
 from tests.vllm.inside.architectures import KINDS
 from tests.vllm.inside.rig import Kind
 
+# Between them they have each kind of state. The others are wide.
+USUAL = {"window", "recurrent with a draft", "indexer with a draft", "scales"}
+
 
 def pytest_configure(config):
     kinds.add_markers(config)
 
 
 def pytest_generate_tests(metafunc):
-    kinds.parametrize(metafunc, KINDS)
+    kinds.parametrize(metafunc, KINDS, USUAL)
 
 
 @pytest.fixture

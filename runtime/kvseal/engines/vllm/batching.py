@@ -85,15 +85,12 @@ class Batching:
 
     def _charge(self, output: Any) -> None:
         """Most steps are the same as the last. A new request could have an old one's id."""
-        if (scheduled := output.num_scheduled_tokens) != self._charged[
-            0
-        ] or output.scheduled_new_reqs:
+        scheduled, (last, by_tenant) = output.num_scheduled_tokens, self._charged
+        if scheduled != last or output.scheduled_new_reqs:
             requests = map(self._scheduler.requests.get, scheduled)
-            self._charged = (
-                scheduled.copy(),
-                self._fair.tokens_by_tenant(requests, scheduled.values()),
-            )
-        self._fair.charge(self._charged[1])
+            by_tenant = self._fair.tokens_by_tenant(requests, scheduled.values())
+            self._charged = scheduled.copy(), by_tenant
+        self._fair.charge(by_tenant)
 
     def _share_fairly(self) -> list[Request]:
         """Make room, and put the queues in order. Returns those that must sit this step out."""
