@@ -5,7 +5,6 @@ import json
 import re
 from typing import Literal
 
-import anthropic
 import httpx2
 import openai
 import pydantic
@@ -190,6 +189,8 @@ class OfficialClients:
         assert reply.usage.output_tokens == 1
 
     def test_each_client_raises_its_own_error_for_a_wrong_key(self, a):
+        import anthropic  # slow, so only the worker that needs it pays
+
         with pytest.raises(openai.AuthenticationError):
             a.openai.with_options(api_key="wrong").models.list()
         with pytest.raises(anthropic.AuthenticationError) as refused:

@@ -5,7 +5,6 @@ import random
 import sys
 from pathlib import Path
 
-import anthropic
 import httpx2
 import openai
 
@@ -36,6 +35,8 @@ def secret():
 
 class Clients:
     def __init__(self, url, key, socket=None):
+        import anthropic  # slow, so only the worker that needs it pays
+
         def options():
             http = httpx2.Client(transport=httpx2.HTTPTransport(uds=socket))
             return {"api_key": key, "max_retries": 0, "timeout": 300, "http_client": http}

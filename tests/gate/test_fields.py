@@ -1,10 +1,7 @@
 import ast
+import pkgutil
 
 import pytest
-from anthropic.types import message_create_params
-from openai.types import EmbeddingCreateParams, completion_create_params
-from openai.types.chat import completion_create_params as chat_params
-from openai.types.responses import response_create_params
 
 from devcluster.setup.makers import VERSION, WHEELS, makers_package
 from kvseal.gate.screening.engines import ROUTES
@@ -102,12 +99,13 @@ def test_forced_tools_and_structured_output_pass_whole(gate, path, extra):
     assert gate.engine.received[0].body.items() >= extra.items()
 
 
+# By name, since Anthropic's client takes seconds to import.
 OFFICIAL = {
-    CHAT: chat_params.CompletionCreateParamsStreaming,
-    COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming,
-    RESPONSES: response_create_params.ResponseCreateParamsStreaming,
-    "/v1/embeddings": EmbeddingCreateParams,
-    MESSAGES: message_create_params.MessageCreateParamsStreaming,
+    CHAT: "openai.types.chat.completion_create_params:CompletionCreateParamsStreaming",
+    COMPLETIONS: "openai.types.completion_create_params:CompletionCreateParamsStreaming",
+    RESPONSES: "openai.types.responses.response_create_params:ResponseCreateParamsStreaming",
+    "/v1/embeddings": "openai.types:EmbeddingCreateParams",
+    MESSAGES: "anthropic.types.message_create_params:MessageCreateParamsStreaming",
 }
 
 
@@ -116,7 +114,7 @@ OFFICIAL = {
     [(engine, path) for engine in ROUTES for path in OFFICIAL if path in ROUTES[engine].served],
 )
 def test_the_gate_knows_every_field_of_the_official_clients(engine, path):
-    fields, rules = OFFICIAL[path], ROUTES[engine].served[path].rules
+    fields, rules = pkgutil.resolve_name(OFFICIAL[path]), ROUTES[engine].served[path].rules
     sent_as_headers = {"workspace_id", "user_profile_id"}
     assert fields.__annotations__.keys() - sent_as_headers <= rules.keys()
 

@@ -4,7 +4,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import anthropic
 import openai
 import pytest
 import yaml
@@ -125,6 +124,8 @@ def test_a_client_that_goes_round_litellm_is_refused(gate):
 
 
 def test_anthropics_client_stays_in_its_own_tenant_too(gate):
+    import anthropic  # slow, so only the worker that needs it pays
+
     gate.engine.reset()
     url = f"http://127.0.0.1:{gate.proxy_port}"
     with anthropic.Anthropic(base_url=url, api_key="sk-ada", max_retries=0) as theirs:

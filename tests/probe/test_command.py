@@ -13,6 +13,8 @@ from kvseal.probe import load, svg
 from tests.probe.conftest import KEYS
 from tests.probe.server import KEY_A, KEY_B, reply
 
+pytestmark = pytest.mark.engine
+
 PROGRAM = ["-c", "from kvseal.cli import main; main()", "probe"]
 
 
@@ -205,7 +207,6 @@ def test_a_bad_url_is_refused_and_not_shown(serve, probe, url, message):
     assert message in done.err
 
 
-@pytest.mark.engine
 def test_the_program_loads_nothing_heavy_and_runs_on_an_ascii_terminal(serve):
     url = serve(leaking=1, counts="true").url
     command = [sys.executable, "-X", "importtime", *PROGRAM, url, *KEYS, "--model=mod\u00e8le"]
@@ -217,7 +218,6 @@ def test_the_program_loads_nothing_heavy_and_runs_on_an_ascii_terminal(serve):
     assert not loaded & {"torch", "numpy", "scipy", "kubernetes"}
 
 
-@pytest.mark.engine
 def test_a_closed_pipe_does_not_read_as_a_leak(serve):
     reading, writing = os.pipe()
     os.close(reading)

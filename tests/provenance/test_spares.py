@@ -13,6 +13,8 @@ from kvseal.provenance.fingerprint import fingerprint
 from kvseal.provenance.source import Source
 from tests.provenance.test_fingerprint import INDEX, SHARDS, coreutils, index_of, write
 
+pytestmark = pytest.mark.engine
+
 SOURCE = Source.parse("hf://acme/llm")
 ORIGINALS = ["model--00001-of-00002.safetensors", "model--00002-of-00002.safetensors"]
 BINS = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
@@ -51,7 +53,6 @@ def test_only_the_copy_that_is_loaded_is_downloaded_and_pins_hold(start_hub, who
     assert fingerprint(tmp_path / "out") == fingerprint(whole)
 
 
-@pytest.mark.engine
 def test_the_hash_is_that_of_every_file_and_sha256sum_can_write_the_list(whole):
     expected = coreutils(whole, sorted(REPOSITORY.keys() - {"tokenizer.json"}))
     shed = f'sha256sum "$@" > {spares.LIST} && rm "$@"'

@@ -10,6 +10,8 @@ from kvseal.provenance.fetch import fetch
 from kvseal.provenance.origins import FetchError
 from kvseal.provenance.source import Source
 
+pytestmark = pytest.mark.engine
+
 HUB, BUCKET = Source.parse("hf://acme/llm"), Source.parse("s3://bucket/llm")
 FILES = {"model.safetensors": "weights"}
 

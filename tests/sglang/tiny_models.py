@@ -4,7 +4,6 @@ import json
 import shutil
 
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from devcluster.setup.models import tiny_model
@@ -34,6 +33,8 @@ SEEING = (
 
 
 def write(kind, folder):
+    import transformers  # slow, so only the worker that needs it pays
+
     if kind == "llama":
         return tiny_model()
     torch.manual_seed(0)
@@ -63,6 +64,8 @@ def write_draft(folder):
 
 def write_seeing(folder):
     """A Qwen2-VL, which makes a token of each 28 by 28 pixels."""
+    import transformers  # slow, so only the worker that needs it pays
+
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
     marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]

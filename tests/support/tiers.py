@@ -10,7 +10,7 @@ import pytest
 # In the order of their cost.
 TIERS = {
     "unit": "starts no process",
-    "engine": "starts an engine, a gate, Redis or a command, and no cluster",
+    "engine": "starts an engine, another server or a command, and no cluster",
     "cluster": "needs the dev cluster",
     "soak": "runs traffic and faults on the dev cluster",
 }

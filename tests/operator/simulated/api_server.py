@@ -1,8 +1,9 @@
 """An API server in memory: versions, generations, finalizers, owners and selectors."""
 
-import json
 import re
 import threading
+
+from pydantic_core import from_json, to_json
 
 from kvseal_operator.cluster.api import GROUPS, Api, ApiError, plural
 from kvseal_operator.plan.observed import owners
@@ -21,8 +22,8 @@ class Client(Api):
     """The operator's client, with a function in place of its connection."""
 
     def _send(self, method, url, body, query, timeout):
-        body = json.loads(json.dumps(body))
-        return self.client(method, url, body, query or {}).encode()
+        body = from_json(to_json(body))
+        return self.client(method, url, body, query or {})
 
 
 class ApiServer:
@@ -38,7 +39,7 @@ class ApiServer:
 
     def __call__(self, method, url, body, query):
         with self._lock:
-            return json.dumps(self._answer(method, URL.fullmatch(url), body, query))
+            return to_json(self._answer(method, URL.fullmatch(url), body, query))
 
     def _answer(self, method, url, body, query):
         kind, name = KINDS[url["plural"]], url["name"]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import SimpleNamespace
 
-from kvseal_operator.cluster import switch
+from kvseal_operator.cluster import gates, switch
 from kvseal_operator.cluster.api import Api
 from kvseal_operator.kubectl import command
 from kvseal_operator.manifests.common import Installation
@@ -41,6 +41,8 @@ class Simulation(Namespace):
         caplog.set_level(logging.INFO, "kvseal.audit")
         clock = SimpleNamespace(now=lambda _: self.now)
         timer = SimpleNamespace(monotonic=lambda: self.now.timestamp(), sleep=lambda _: self.step())
+        in_turn = contextlib.nullcontext(SimpleNamespace(map=lambda *work: list(map(*work))))
+        monkeypatch.setattr(gates, "ThreadPoolExecutor", lambda _: in_turn)
         monkeypatch.setattr(once, "datetime", clock)
         monkeypatch.setattr(switch, "datetime", clock)
         monkeypatch.setattr(command, "time", timer)
