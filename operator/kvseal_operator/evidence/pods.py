@@ -13,9 +13,9 @@ from kvseal_operator.plan.confirmation import has_policy
 from kvseal_operator.plan.observed import (
     PodReport,
     created,
-    has_ended,
     is_running,
     label,
+    live_workers,
     name_of,
 )
 
@@ -36,9 +36,8 @@ def add_pods(evidence: Evidence, api: Api) -> None:
             evidence.lacks("pods", f"pod {seen.name} did not answer, or may not be asked")
         evidence.pods.append(seen)
     leaders = {name_for(seen.name): seen for seen in evidence.pods}
-    for pod in every:
-        if (replica := label(pod, names.WORKER_OF)) and not has_ended(pod):
-            evidence.pods.append(_worker(evidence, pod, leaders.get(replica), reports))
+    for replica, pod in live_workers(every):
+        evidence.pods.append(_worker(evidence, pod, leaders.get(replica), reports))
 
     evidence.rejects = list(filter(None, (_counts(evidence, api, pod) for pod in pods))) or None
     if not pods:

@@ -130,8 +130,7 @@ class Observed:
 
     @property
     def workers(self) -> list[Object]:
-        """Those that have not ended, even if their leader has."""
-        return [pod for pod in self.pods if label(pod, names.WORKER_OF) and not has_ended(pod)]
+        return [pod for _, pod in live_workers(self.pods)]
 
     def workers_of(self, leader: Object) -> list[Object]:
         name = replica.name_for(name_of(leader))
@@ -160,6 +159,12 @@ def is_serving(pod: Object) -> bool:
     return bool(label(pod, names.NAME)) and not has_ended(pod)
 
 
+def live_workers(pods: list[Object]) -> list[tuple[str, Object]]:
+    """Those that have not ended, even if their leader has. Each follows its replica's name."""
+    named = ((label(pod, names.WORKER_OF), pod) for pod in pods if not has_ended(pod))
+    return [(name, pod) for name, pod in named if name]
+
+
 def orphans(pods: list[Object]) -> list[Object]:
     """The workers that have outlived their leader. Nobody can say what they still hold."""
     leaders = {replica.name_for(name_of(pod)): pod for pod in pods if is_serving(pod)}
@@ -167,8 +172,7 @@ def orphans(pods: list[Object]) -> list[Object]:
     def is_orphan(worker: Object, name: str) -> bool:
         return name not in leaders or (is_ready(worker) and not is_running(leaders[name]))
 
-    live = ((pod, label(pod, names.WORKER_OF)) for pod in pods if not has_ended(pod))
-    return [pod for pod, name in live if name and is_orphan(pod, name)]
+    return [pod for name, pod in live_workers(pods) if is_orphan(pod, name)]
 
 
 def is_leader(pod: Object) -> bool:

@@ -16,6 +16,7 @@ from kvseal_operator.plan.observed import (
     is_leaving,
     is_serving,
     label,
+    live_workers,
     name_of,
     owners,
 )
@@ -56,9 +57,8 @@ def count_workers(observed: Observed, nodes: int) -> int:
 
 def _alive(pods: list[Object]) -> set[str]:
     """The names of the replicas that have a pod which has not ended."""
-    live = [pod for pod in pods if not has_ended(pod)]
-    led = {replica.name_for(name_of(pod)) for pod in live if is_leader(pod)}
-    return led | {name for pod in live if (name := label(pod, names.WORKER_OF))}
+    led = {replica.name_for(name_of(pod)) for pod in pods if is_leader(pod) and not has_ended(pod)}
+    return led | {name for name, _ in live_workers(pods)}
 
 
 def _replace(plan: Plan, leader: Object, worker: Object) -> None:
