@@ -13,6 +13,8 @@ from devcluster.setup.cache import CHECKOUT
 from kvseal import cli
 from kvseal_operator import kubectl
 from kvseal_operator.kubectl.validation import judge
+from tests.support import manual
+from tests.support.manual import FENCE
 
 README = CHECKOUT / "README.md"
 MANUAL = [README, *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -22,7 +24,6 @@ PROGRAMS = {
     ("kvseal",): cli._run,
     ("python3", "-m", "kvseal.cli"): cli._run,
 }
-FENCE = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```")
 HEREDOC = re.compile(r"(?ms)<<YAML\n(.*?)^YAML")
 
 
@@ -36,8 +37,8 @@ def leads_somewhere(target, anchor):
 
 
 def blocks(page, language):
-    found = FENCE.findall(page.read_text())
-    return [textwrap.dedent(text) for kind, text in found if kind == language]
+    sections = manual.blocks(page, language).values()
+    return [textwrap.dedent(text) for section in sections for text in section]
 
 
 def commands(script):

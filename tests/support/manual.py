@@ -10,11 +10,13 @@ from pathlib import Path
 from devcluster.setup.cache import CHECKOUT
 from devcluster.setup.programs import program
 
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+
 
 def blocks(page, language="sh"):
-    """A page's blocks of code, by the heading that they stand under."""
+    """A page's blocks of code, by the heading that they stand under. A bare name is in docs/."""
     found, heading = {}, None
-    parts = re.findall(r"(?ms)^#+ ([^\n]+)|^ *```(\w*)\n(.*?)^ *```", _text(page))
+    parts = re.findall(rf"^#+ ([^\n]+)|{FENCE.pattern}", _text(page), FENCE.flags)
     for title, kind, code in parts:
         heading = title or heading
         if kind == language:
