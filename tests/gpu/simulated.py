@@ -166,11 +166,11 @@ def _setting(local, name, value):
 
 
 def _is_kvseals():
-    """Whether the nearest caller outside torch and this file is."""
+    """Whether the nearest caller outside torch and this file is. A mode only passes a call on."""
     frame = sys._getframe()
     while (module := frame.f_globals["__name__"]) == __name__ or module.split(".")[0] == "torch":
         frame = frame.f_back
-    return module.startswith("kvseal.")
+    return module.startswith("kvseal.") and frame.f_code.co_name != "__torch_function__"
 
 
 class _Reads(TorchFunctionMode):

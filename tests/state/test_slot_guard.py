@@ -10,7 +10,7 @@ from kvseal.state.known_slots import KnownSlots
 from kvseal.state.owners import Owners
 from kvseal.state.plan import NOBODY, BlockChanges, StepPlan
 from kvseal.state.pools import Pool, PoolKind
-from kvseal.state.slot_guard import SlotGuard, Slots
+from kvseal.state.slot_guard import SlotGuard, Slots, Window
 from tests.state import rig
 from tests.state.rig import plan
 
@@ -81,26 +81,77 @@ def test_a_slot_outside_the_pool_is_nobodys(rank, slot):
     assert rank.table[2, 0] == 0
 
 
-@pytest.mark.parametrize(
-    ("pool", "column", "is_finding"), [(0, 0, True), (1, 0, False), (1, 2, True), (2, 0, True)]
-)
-def test_each_kind_of_pool_is_checked_by_its_own_ids(place, pool, column, is_finding):
-    """Block 3 is the request's in every space but the one in which it is planted."""
-    specs = [rig.spec(6, 2, kind, kind.name, 2 * (kind is PoolKind.WINDOW)) for kind in PoolKind]
+@pytest.mark.parametrize("pool", [0, 1])
+def test_each_pool_is_checked_by_its_own_ids(place, pool):
+    """Block 3 is the request's in every space but one. The second pool has two tables."""
+    specs = [rig.spec(6, 2), rig.spec(6, 2, PoolKind.CHECKPOINT, "states")]
     acks = rig.file_acks()
     guard = SlotGuard(acks.sender(0), [Pool(s, [torch.ones(6, 4, device=place)]) for s in specs])
-    grants = [{1: ACME, 2: ACME, 4: ACME, 3: ZEPHYR if at == pool else ACME} for at in range(3)]
+    grants = [{1: ACME, 3: ZEPHYR if at == pool else ACME} for at in range(2)]
     guard.begin(StepPlan(1, {s.space.name: BlockChanges(grants=grants.pop(0)) for s in specs}))
-    rows = [[2, 3, 4, 5, 8], [2, 3, 4, 5, 8], [1]]
-    rows[pool][column] = 3 if pool == 2 else 6
+    rows, first = [[6, 7, 2], [1], [3]], torch.tensor([0], device=place)
     tables = [torch.tensor([row], dtype=torch.int32, device=place) for row in rows]
-    first = torch.tensor([0], device=place)
-    used = [Slots(*np.array([[t.size(1)], [1]]), t, first, t[0, -1:].long()) for t in tables]
+    used = [
+        Slots(*np.array([[one.size(1)], [0]]), one, first, first[:0], min(at, 1))
+        for at, one in enumerate(tables)
+    ]
+    with pytest.raises(ValueError, match="each pool"):
+        guard.check(np.array([10]), np.array([ACME]), used[1:])
     guard.check(np.array([10]), np.array([ACME]), used)
-    assert {(one.pool, one.block) for one in acks.collect(1)} == (
-        {(pool, 3)} if is_finding else set()
-    )
-    assert tables[pool][0, column] == 0
+    assert [(one.pool, one.block) for one in acks.collect(1)] == [(pool, 3)]
+    assert [one.tolist()[0] for one in tables] == [[[0, 0, 2], [1], [3]], [rows[0], [1], [0]]][pool]
+
+
+class Windowed:
+    """Blocks have two slots. ACME's row has blocks 1 to 3, and its window has left the first."""
+
+    def __init__(self, place):
+        self.acks, specs = rig.file_acks(), [rig.spec(5, 2), rig.spec(4, 2, space="windows")]
+        pools = [Pool(one, [torch.ones(one.space.size, 4, device=place)]) for one in specs]
+        self.guard, self.rows = (
+            SlotGuard(self.acks.sender(0), pools),
+            torch.tensor([0], device=place),
+        )
+        grants = {
+            "kv": {1: ACME, 2: ACME, 3: ACME, 4: ZEPHYR},
+            "windows": {1: ACME, 2: ACME, 3: ZEPHYR},
+        }
+        self.guard.begin(StepPlan(1, {at: BlockChanges(grants=its) for at, its in grants.items()}))
+        self.table = torch.tensor([[2, 3, 4, 5, 6]], dtype=torch.int32, device=place)
+        self.mapping = torch.tensor([0, 0, 0, 0, 4, 5, 2, 3, 6, 7], device=place)
+        self.written = torch.tensor([7], device=place)
+
+    def found(self):
+        main = Slots(*np.array([[5], [1]]), self.table, self.rows, self.written)
+        window = main._replace(pool=1, window=Window(self.mapping, np.array([2])))
+        self.guard.check(np.array([10]), np.array([ACME]), [main, window])
+        return [(one.pool, one.block, one.owner) for one in self.acks.collect(1)]
+
+
+def test_what_a_window_has_left_may_map_to_nothing(place):
+    assert (rank := Windowed(place)).found() == []
+    assert rank.mapping.tolist() == [0, 0, 0, 0, 4, 5, 2, 3, 6, 7]
+
+
+@pytest.mark.parametrize("slot", [4, 5, 6, 7], ids=["first", "second", "last", "written"])
+def test_a_window_that_maps_to_anothers_slot_is_unmapped_and_reported(place, slot):
+    (rank := Windowed(place)).mapping[slot] = 6 + slot % 2
+    assert [pool for pool, _, _ in rank.found()] == [1]
+    assert (rank.mapping[slot], rank.mapping[8:].tolist()) == (0, [6, 7])
+
+
+def test_anothers_slot_in_a_windows_row_leaves_its_owners_mapping_alone(place):
+    rank = Windowed(place)
+    rank.table[0, 2:4], rank.written[0], rank.mapping[0] = torch.tensor([8, 9]), 9, 6
+    assert rank.found() == [(0, 4, ZEPHYR)]
+    assert rank.mapping.tolist() == [0, 0, 0, 0, 4, 5, 2, 3, 6, 7]
+
+
+def test_a_mapping_that_a_kernel_could_overrun_is_refused(place):
+    rank = Windowed(place)
+    rank.mapping = rank.mapping[:-1]
+    with pytest.raises(ValueError, match="shorter than the pool"):
+        rank.found()
 
 
 def test_a_batch_of_no_requests_is_confirmed(rank):
@@ -142,11 +193,8 @@ def test_the_hosts_short_cut_passes_just_what_the_full_check_would_leave_alone(s
             owners.follow(BlockChanges(grants={int(chance.integers(3, 16)): 1 + step % 2}), step)
         elif luck < 0.1:
             entries[row, chance.integers(12)] = chance.integers(-1, 17 * size)
-        elif luck < 0.3:  # its window moves, and what it has left may be nulled
-            facts[1, row] = chance.integers(3) * size
-            entries[row, : facts[1, row] * (step % 2)] = 0
-        elif luck < 0.35 or facts[2, row] == 12:
-            facts[:3, row] = 1 + step % 2, 0, chance.integers(facts[2, row] + 1) * (luck < 0.33)
+        elif luck < 0.15 or facts[2, row] == 12:
+            facts[:3, row] = 1 + step % 2, 0, chance.integers(facts[2, row] + 1) * (luck < 0.13)
         else:
             at, own = facts[2, row], np.flatnonzero(owners.by_block == facts[0, row])
             entries[row, at] = entries[row, at - 1] + 1 if at % size else chance.choice(own) * size

@@ -80,11 +80,10 @@ class _OfSlots(_Batch):
         super().__init__(device)
         slots = np.add.outer(self.blocks * BLOCK, np.arange(BLOCK)).reshape(SEQUENCES, -1)
         self.table, self._tickets = device.upload(slots).int(), np.arange(SEQUENCES)
-        ones, tensors = (
-            np.ones_like(self._tickets),
-            map(device.upload, (self._tickets, slots[:, -1])),
-        )
-        self._owners, self._used = ones * OWNER, [Slots(ones * TOKENS, ones, self.table, *tensors)]
+        ones = np.ones_like(self._tickets)
+        rows, last = device.upload(self._tickets), device.upload(slots[:, -1])
+        self._owners = ones * OWNER
+        self._used = [Slots(ones * TOKENS, ones, self.table, rows, last)]
         self.guard = self._guard = SlotGuard(self.acks.sender(0), self.pools)
 
     def check(self) -> None:

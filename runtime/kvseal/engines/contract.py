@@ -66,7 +66,7 @@ from kvseal.state.owners import Numbers
 from kvseal.state.plan import StepPlan
 from kvseal.state.pools import NULL_BLOCK, IdSpace, Pool, PoolKind, PoolSpec
 from kvseal.state.salts import RESERVED_LABEL, Holder
-from kvseal.state.slot_guard import SlotGuard, Slots
+from kvseal.state.slot_guard import SlotGuard, Slots, Window
 from kvseal.state.snapshot import PolicySnapshot
 from kvseal.state.supervisor import Call, Supervisor
 from kvseal.state.table_guard import Table, TableGuard
@@ -87,8 +87,8 @@ __all__ = [  # noqa: RUF022 - by part
     "PolicySnapshot", "PoolKind", "PoolSpec", "RESERVED_LABEL", "RankAcks", "SchedulerHooks",
     "StepPlan", "Supervisor", "TcpAcks", "Ticket",
     # A rank
-    "Numbers", "Pool", "RankGuard", "SlotGuard", "Slots", "Table", "TableGuard", "account_for",
-    "device_at",
+    "Numbers", "Pool", "RankGuard", "SlotGuard", "Slots", "Table", "TableGuard", "Window",
+    "account_for", "device_at",
     # The API process
     "EngineControl", "Failed",
     # The store

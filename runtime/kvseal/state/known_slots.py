@@ -16,8 +16,6 @@ from kvseal.state.owners import Numbers, Owners
 @dataclass(slots=True)
 class _Row:
     owner: int
-    start: int = 0
-    """Slots before this one may be null."""
     passed: bytearray = field(default_factory=bytearray)
     """Its first slots, as they were when they passed. Their blocks are the owner's still."""
 
@@ -37,7 +35,7 @@ class KnownSlots:
         self._type, size = entries.dtype, entries.itemsize
         if not entries.flags.c_contiguous or rows.min() < 0 or rows.max() >= len(entries):
             return False
-        owners, starts, stops, first, last = facts
+        owners, _, stops, first, last = facts
         written = self._by_block.take(table.destinations.numpy() // self._size, mode="clip")
         if (written != owners.repeat(last - first)).any():
             return False
@@ -48,9 +46,9 @@ class KnownSlots:
             self._forget_what_changed_hands(set(numbers))
         flat, origins = entries.ravel(), rows * entries.shape[1]
         memory, places = flat.data.cast("B"), (origins * size).tolist()
-        known = self._compare(numbers, facts[:2].tolist(), memory, places) // size
+        known = self._compare(numbers, owners.tolist(), memory, places) // size
         stops = np.maximum(stops, known)
-        if not self._pass(flat, origins, np.array([owners, starts, known, stops])):
+        if not self._pass(flat, origins, np.array([owners, known, stops])):
             return False
         ends = ((origins + stops) * size).tolist()
         for number, at, end in zip(numbers, places, ends, strict=True):
@@ -73,32 +71,30 @@ class KnownSlots:
                 self._forget(number)
 
     def _compare(
-        self, numbers: list[int], facts: list[list[int]], memory: memoryview, places: list[int]
+        self, numbers: list[int], owners: list[int], memory: memoryview, places: list[int]
     ) -> Numbers:
         """How many of each row's bytes need no look-up. A bytearray compares with memcmp."""
         known = []
-        for number, owner, start, at in zip(numbers, *facts, places, strict=True):
+        for number, owner, at in zip(numbers, owners, places, strict=True):
             row = self._rows.get(number)
-            is_known = row and row.owner == owner and row.start <= start
-            if not (row and is_known and row.passed == memory[at : at + len(row.passed)]):
+            if not (row and row.owner == owner and row.passed == memory[at : at + len(row.passed)]):
                 if row:
                     self._forget(number)
                 row = self._rows[number] = _Row(owner)
-            row.start = start
             known.append(len(row.passed))
         return np.array(known)
 
     def _pass(self, flat: np.ndarray, origins: Numbers, facts: Numbers) -> bool:
-        """Look the rest of each row up. Behind a window, a slot that has been nulled may stay."""
-        counts = facts[3] - facts[2]
-        owners, starts, _, stops = facts.repeat(counts, axis=1)
+        """Look the rest of each row up, from where it is known to where it stops."""
+        counts = facts[2] - facts[1]
+        owners, _, stops = facts.repeat(counts, axis=1)
         columns = np.arange(len(stops)) + stops - counts.cumsum().repeat(counts)
         at, within = origins.repeat(counts) + columns, columns % self._size
         slots = flat[at]
         blocks = flat[at - within] // self._size
         is_own = self._by_block.take(blocks, mode="clip") == owners
         is_own &= slots == blocks * self._size + within
-        if not is_own.all() and not (is_own | (slots == 0) & (columns < starts)).all():
+        if not is_own.all():
             return False
         np.add.at(self._uses, blocks[within == 0], 1)
         return True

@@ -18,11 +18,19 @@ from kvseal.state.kernels import choice
 from kvseal.state.kernels.torch_checks import SlotTable
 from kvseal.state.known_slots import KnownSlots
 from kvseal.state.owners import Numbers
-from kvseal.state.pools import Pool, PoolKind, PoolSpec
+from kvseal.state.pools import Pool, PoolKind
+
+
+class Window(NamedTuple):
+    """How kernels reach a window pool: they look the first pool's slots up in a mapping."""
+
+    mapping: Tensor
+    starts: Numbers
+    """The first column that each request's window needs."""
 
 
 class Slots(NamedTuple):
-    """What a step uses of one pool. The tensors are those that the kernels follow.
+    """Slots of one pool that a step uses. The tensors are those that the kernels follow.
 
     Each array has an item for each request. In a checkpoint pool, a slot is a whole block.
     """
@@ -33,6 +41,8 @@ class Slots(NamedTuple):
     rows: Tensor
     destinations: Tensor
     """The slot of each new token."""
+    pool: int = 0
+    window: Window | None = None
 
 
 class SlotGuard(RankGuard):
@@ -43,36 +53,39 @@ class SlotGuard(RankGuard):
         owners = [self._owners_in(pool) for pool in range(len(pools))]
         self._sizes = [1 if p.kind is PoolKind.CHECKPOINT else p.block_size for p in self.specs]
         self._checks = choice.checks(owners, self.device)
-        self._known = [] if self.device.queues else list(map(KnownSlots, owners, self._sizes))
+        has_short_cut = len(pools) == 1 and not self.device.queues
+        self._known = KnownSlots(owners[0], self._sizes[0]) if has_short_cut else None
 
-    def check(self, tickets: Numbers, owners: Numbers, pools: Sequence[Slots]) -> None:
+    def check(self, tickets: Numbers, owners: Numbers, used: Sequence[Slots]) -> None:
         """Point each foreign slot at the null block. The numbers are of each request."""
         if len(tickets):
-            facts = np.array([_facts(*one, owners) for one in zip(self.specs, pools, strict=True)])
-            tables = [
-                SlotTable(used.table, used.rows, used.destinations, size)
-                for used, size in zip(pools, self._sizes, strict=True)
-            ]
-            if not self._known or not all(map(KnownSlots.are_sound, self._known, tables, facts)):
+            if len({one.pool for one in used}) < len(self.specs):
+                raise ValueError("the step does not say what it uses of each pool")
+            facts = np.array([_facts(one, owners) for one in used])
+            tables = list(map(self._table, used))
+            if not (self._known and all(map(self._known.are_sound, tables, facts))):
                 answers = self._checks.confine_slots(tables, facts)
                 self._found(functools.partial(self._strays, tickets.copy(), answers, tables))
         self._checked()
 
+    def _table(self, used: Slots) -> SlotTable:
+        size, mapping = self._sizes[used.pool], used.window.mapping if used.window else None
+        if mapping is not None and len(mapping) < self.specs[0].space.size * size:
+            raise ValueError("the window's mapping is shorter than the pool that it maps")
+        return SlotTable(used.table, used.rows, used.destinations, size, used.pool, mapping)
+
     def _strays(self, tickets: Numbers, answers: Tensor, tables: list[SlotTable]) -> list[Stray]:
         """Holding `tables` until now keeps another stream from being given their memory."""
         return [
-            (ticket, pool, 0, slot // tables[pool].block_size)
-            for ticket, pool, _, slot in self._read(tickets, answers)
+            (ticket, tables[at].pool, 0, slot // tables[at].block_size)
+            for ticket, at, _, slot in self._read(tickets, answers)
         ]
 
 
-def _facts(spec: PoolSpec, used: Slots, owners: Numbers) -> list[Numbers]:
-    """What `Checks.confine_slots` is told of a pool. A kernel trusts it to stay in the tensors."""
-    starts, ends = np.zeros_like(owners), used.new_tokens.cumsum()
+def _facts(used: Slots, owners: Numbers) -> list[Numbers]:
+    """What `Checks.confine_slots` is told of a table. A kernel trusts it to stay in the tensors."""
+    ends, stops = used.new_tokens.cumsum(), np.minimum(used.lengths, used.table.size(1))
     if (len(used.rows), len(used.destinations)) != (len(owners), ends[-1]):
-        raise ValueError(f"the step's rows or new slots in {spec.name} are not those of its batch")
-    if spec.kind is PoolKind.WINDOW:
-        computed = (used.lengths - used.new_tokens).tolist()
-        starts += np.array(list(map(spec.first_needed, computed))) * spec.block_size
-    stops = np.minimum(used.lengths, used.table.size(1))
+        raise ValueError("the step's rows or new slots are not those of its batch")
+    starts = used.window.starts.clip(0, stops) if used.window else np.zeros_like(owners)
     return [owners, starts, stops, ends - used.new_tokens, ends]

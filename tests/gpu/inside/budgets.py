@@ -10,7 +10,7 @@ import torch
 from kvseal.state.kernels import triton_checks
 from kvseal.state.plan import BlockChanges, StepPlan
 from kvseal.state.pools import Pool
-from kvseal.state.slot_guard import SlotGuard, Slots
+from kvseal.state.slot_guard import SlotGuard, Slots, Window
 from kvseal.state.table_guard import Table, TableGuard
 from tests.gpu.simulated import SimulatedGpu
 from tests.state import rig
@@ -48,7 +48,10 @@ class Rank:
         self.table.numpy()[rows, column * SIZE : self.steps * SIZE] = slots
         tensors = self.table, torch.tensor(rows), torch.tensor(blocks * SIZE)
         used = Slots(ones * (column * SIZE + 1), ones, *tensors)
-        return self.guard.check(blocks, ones * OWNER, [used] * len(self.tables))
+        every = [used._replace(pool=pool) for pool in range(len(self.tables))]
+        if len(every) > 1:  # the last is a window pool, whose slots are mapped from the first's
+            every[-1] = every[-1]._replace(window=Window(torch.arange(BLOCKS * SIZE), ones))
+        return self.guard.check(blocks, ones * OWNER, every)
 
 
 def spent(gpu, guard, audit=False, **shape):

@@ -100,11 +100,6 @@ class Architecture:
         return self.config is GEMMA and ONE_POOL not in self.args
 
     @property
-    def stays_on_the_device(self):
-        """Whether the host need read nothing back from a GPU."""
-        return not (self.has_window_pool or {TREE[-1], TWO_GROUPS[1]} & {*self.args})
-
-    @property
     def overlaps(self):
         return "--disable-overlap-schedule" not in self.args
 

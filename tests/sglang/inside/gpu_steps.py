@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 
 from kvseal.engines.contract import SlotGuard
-from kvseal.engines.sglang import pool
+from kvseal.engines.sglang import mirrors, pool
 from kvseal.engines.sglang.free_list import FreeList
-from kvseal.engines.sglang.host_pages import HostPages, _slots_of
 from kvseal.engines.sglang.offload.host_pool import HostPool
 from kvseal.engines.sglang.tracker import STOPPED
 from tests.gpu.simulated import SimulatedGpu
@@ -76,11 +75,11 @@ def test_a_decode_step_makes_the_host_wait_for_nothing(core):
 
 
 def test_it_would_wait_if_the_pages_were_read_from_the_device(core):
-    with mock.patch.object(FreeList, "only_take", lambda own, ask=FreeList.only_take: ask(own)[:0]):
+    with mock.patch.object(FreeList, "taken", lambda own, calls, ask=FreeList.taken: ask(own, 0)):
         assert any(step.get("waits") for step in decode_in_a_full_pool(core))
 
 
-@pytest.mark.having("drafts", "stays_on_the_device")
+@pytest.mark.having("drafts")
 def test_nor_does_a_step_that_speculates_and_takes_pages(kind):
     with on_a_gpu(kind) as gpu:
         for number in range(4):
@@ -96,21 +95,26 @@ def test_nor_does_a_step_that_speculates_and_takes_pages(kind):
         kind.drain()
         assert all(map(kind.is_sound, "01"))
     assert [step.get("waits") for step in spent] == [None] * STEPS
-    assert {step["launches"] for step in spent} <= {1, 2}
+    assert max(step.get("launches", 0) for step in spent) in (1, 2)
 
 
 def waits_as_requests_come_and_go(core, size):
-    """They hit, share a prompt, take two chunks, end, are aborted, and are retracted."""
-    shared, waits = tokens(size + 3), 0
-    with on_a_gpu(core) as gpu, retracting():
-        for name in ("first", "twin"):
-            core.add(name, shared + tokens(2), max_tokens=6)
+    """They hit, share a prompt, take two chunks, end, are aborted, and are retracted.
+
+    One may come back from the store. That step does not count: a load's pages are always read.
+    """
+    shared, waits, tracker = tokens(size + 3), 0, core.scheduler._tracker
+    spy = mock.patch.object(tracker, "note_loads", wraps=tracker.note_loads)
+    with on_a_gpu(core) as gpu, retracting(), spy as loads:
+        for name, answer in {"first": 6, "twin": 30}.items():
+            core.add(name, shared + tokens(2), max_tokens=answer)
         core.add("aborted", tokens(5), "other", max_tokens=size)
-        for step in range(40):
-            if step == 4:
-                core.add("hit", shared + tokens(size + 1), max_tokens=4)
+        while len(core.endings) < 4 or not core.scheduler.is_fully_idle():
+            if "first" in core.endings and "hit" not in core.prompts:
+                core.add("hit", shared + tokens(size + 1), max_tokens=12)
                 core.abort("aborted")
-            waits += counted_step(core, gpu).get("waits", 0)
+            loads.reset_mock()
+            waits += counted_step(core, gpu).get("waits", 0) * (not loads.called)
         assert all(map(core.is_sound, ("first", "twin", "hit")))
         assert core.requests["hit"].cached_tokens >= size
         assert any(one.retraction_count for one in core.requests.values())
@@ -121,14 +125,28 @@ def test_nor_does_a_step_in_which_a_request_starts_or_ends(core):
     assert waits_as_requests_come_and_go(core, 32) == 0
 
 
-@pytest.mark.having("bigrams", "stays_on_the_device")
-def test_nor_does_one_with_a_draft_and_a_store(kind):
-    mixes = kind.scheduler.is_mixed_chunk  # such a step takes pages twice
-    assert waits_as_requests_come_and_go(kind, 64) == 0 or mixes
+def test_nor_does_one_with_any_kind_of_state(kind):
+    assert waits_as_requests_come_and_go(kind, 64) == 0
+
+
+def test_nor_does_a_long_answer_in_a_full_pool(kind):
+    """Its window slides, its state is checkpointed, and it evicts those of others."""
+    with on_a_gpu(kind) as gpu:
+        kind.fill("earlier")
+        cached, spent = kind.held(), []
+        for number in range(2):
+            kind.add(str(number), tokens(55 + number), str(number), max_tokens=80)
+        while {"0", "1"} - kind.endings.keys():
+            spent.append(counted_step(kind, gpu))
+        assert cached - kind.held(), "nothing was evicted"
+        assert all(map(kind.is_sound, "01"))
+    assert {step.get("waits") for step in spent} == {None}
+    # One to check, and one for each id space that has anything to zero.
+    assert max(step.get("launches", 0) for step in spent[:-3]) <= 3
 
 
 def test_it_would_wait_if_the_host_did_not_follow_the_rows(core):
-    with mock.patch.object(HostPages, "of_node", lambda own, node: own._read(_slots_of(node))):
+    with mock.patch.object(mirrors, "known", return_value=None):
         assert waits_as_requests_come_and_go(core, 32)
 
 

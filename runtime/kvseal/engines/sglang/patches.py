@@ -14,6 +14,8 @@ DRAFTED = "zeroes a request's row of it when the request ends"
 NO_PORTS = "joins its processes by Unix sockets, and not by TCP ports"
 IN_ORDER = "has each group take a policy in order with its requests"
 STATES = "checks the slots of recurrent states in it"
+MIRRORS = "follows the slots of recurrent states by it"
+PAIRS = "follows which window page is beside each page by it"
 MEDIA = "keeps each request's media apart by it"
 TRIED = "tries each grammar first"
 
@@ -209,13 +211,11 @@ SCHEDULER = PatchTable(
             "pretty_print(self)": "skips it: it prints the lengths of every tenant's prompts",
             "_evict_device_leaf(self, node_id, tracker)": "takes pages out of the tree with it",
             "checkpoint_into_tree(self, req, up_to, ...)": FOLLOWS,
-            "insert(self, params)": FOLLOWS,
             "ongoing_prefetch": "tells by it which requests wait for the store",
         },
         "sglang.srt.mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore": {
             "_update_evictable_leaf_sets(self, node)": "learns which nodes are locked or unlocked",
             "_split_node(self, key, child, split_len)": "follows pages to their new node",
-            "_add_new_node(self, parent, key, value, ...)": FOLLOWS,
             "_node_arena": "tells by it whether a node is still in the tree",
         },
         "sglang.srt.mem_cache.radix_cache:RadixKey": {"cache_salt": "withdraws a node by it"},
@@ -259,10 +259,16 @@ HYBRID = PatchTable(
             "req_index_to_mamba_index_mapping": STATES,
             "req_index_to_mamba_ping_pong_track_buffer_mapping": STATES,
         },
-        "sglang.srt.managers.req:ReqKvInfo": dict.fromkeys(
-            ("mamba_pool_idx", "mamba_ping_pong_track_buffer"), STATES
-        ),
+        "sglang.srt.mem_cache.allocator.mamba:MambaSlotAllocator": {
+            "alloc_group_end(self)": MIRRORS
+        },
+        "sglang.srt.mem_cache.kv.state_storage:StateStorage": {"acquire(self, ...)": MIRRORS},
+        "sglang.srt.managers.req:ReqKvInfo": {
+            **dict.fromkeys(("mamba_pool_idx", "mamba_ping_pong_track_buffer"), STATES),
+            **dict.fromkeys(("mamba_cow_src_index", "mamba_needs_clear"), STATES),
+        },
         "sglang.srt.managers.schedule_batch:ScheduleBatch": {
+            "_collect_deferred_mamba_cow_and_clear(self, reqs)": "learns whose each copy is",
             **dict.fromkeys(("mamba_cow_src_indices", "mamba_cow_dst_indices"), STATES),
             **dict.fromkeys(
                 ("mamba_clear_indices", "mamba_track_indices", "decoding_reqs"), STATES
@@ -281,6 +287,13 @@ WINDOWED = PatchTable(
             "full_attn_allocator": MOVES,
             "swa_attn_allocator": MOVES,
             "supports_fused_decode_write": "turns it off: it takes a window's pages unseen",
+            "alloc(self, need_size)": PAIRS,
+            "alloc_extend(self, ...)": PAIRS,
+            "alloc_decode(self, ...)": PAIRS,
+            "set_full_to_swa_mapping(self, full_indices, swa_indices)": PAIRS,
+            "translate_swa_indices_for_transfer(self, kv_indices)": PAIRS,
+            "free_swa_segment(self, free_index, start_pos)": MOVES,
+            "free_group_end(self)": MOVES,
             "full_to_swa_index_mapping": "checks the slots of window layers in it",
         },
         "sglang.srt.mem_cache.pool_host.group:PoolEntry": dict.fromkeys(

@@ -39,7 +39,7 @@ def find(runner: Any, speculator: Any = None) -> list[Pool]:
     if WINDOWS in by_space:
         pools["window_pool"], pages = pools["pool"].swa_kv_pool, _pages(by_space[WINDOWS])
         parts = _buffers(pools, "window_pool", size, pages)
-        # The check is given each row from where its window begins, and all of that is needed.
+        # The check begins where each window does, and all that it finds from there on counts.
         spec = PoolSpec(WINDOWS, PoolKind.PREFIX, IdSpace(WINDOWS, pages), size)
         found.append(Pool(spec, _joined(parts), parts))
     if rows.mamba_pool:

@@ -26,13 +26,13 @@ class Steps:
         guard.zero_all()
 
     def check(self, batch: Any) -> None:
-        slots = self._tracker.prepare(batch)
+        used = self._tracker.prepare(batch)
         if batch.forward_mode.is_extend() or batch.reqs != self._requests:
             tickets = [request.kvseal.ticket for request in batch.reqs]
             rows = [[one.number for one in tickets], [one.owner.number for one in tickets]]
             self._requests, self._numbers = batch.reqs[:], np.array(rows, dtype=np.int64)
         plan = self._supervisor.plan_step(one.kvseal.ticket for one in batch.reqs)
-        with self._begun(plan), self._tracker.with_windows(batch, slots) as used:
+        with self._begun(plan):
             self.guard.check(self._numbers[0], self._numbers[1], used)
 
     def confirm(self) -> None:

@@ -1,10 +1,9 @@
 """Tells the supervisor what SGLang does with its pages, and does what the supervisor asks.
 
-SGLang keeps page numbers on the device, where each read is a wait. So the hooks only note what
-happens, and the notes are read together, once a step.
+SGLang keeps page numbers on the device, where each read is a wait. So the hooks follow them on
+the host, and the ledger is told of all their moves together, once a step.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from http import HTTPStatus
@@ -21,8 +20,9 @@ from kvseal.engines.contract import (
     Supervisor,
     Ticket,
 )
-from kvseal.engines.sglang import pool, requests
+from kvseal.engines.sglang import mirrors, pool, requests
 from kvseal.engines.sglang.free_list import FreeList
+from kvseal.engines.sglang.host_mapping import HostMapping
 from kvseal.engines.sglang.host_pages import HostPages
 from kvseal.engines.sglang.patches import SCHEDULER
 from kvseal.engines.sglang.pool import SPACE, STATES, WINDOWS
@@ -48,18 +48,24 @@ class PoolTracker:
         self._host = HostPages(scheduler.tree_cache, supervisor)
         self.tree = Tree(scheduler.tree_cache, supervisor.ledger.spaces, self._live, self._host)
         self._ended: list[tuple[Ticket, Any]] = []  # with why, or None if it was retracted
+        allocators, rows = pool.allocators(scheduler), scheduler.req_to_token_pool
         self._free = free = {
-            space: FreeList(one, supervisor, space, self.tree.forget, self._host.known)
-            for space, one in pool.allocators(scheduler).items()
+            space: FreeList(one, supervisor, space, self.tree.forget)
+            for space, one in allocators.items()
         }
-        rows = scheduler.req_to_token_pool
-        self._states = States(rows, supervisor, drafts=self._drafts) if STATES in free else None
-        self._windows = Windows(scheduler, supervisor) if WINDOWS in free else None
+        free[SPACE].name_frees(SCHEDULER, allocators[SPACE], "free_segment", self._host.known)
+        self._states = self._windows = None
+        if STATES in free:
+            self._states = States(rows, supervisor, free[STATES], drafts=self._drafts)
+        if WINDOWS in free:
+            both = scheduler.token_to_kv_pool_allocator
+            mapping = HostMapping(both, supervisor, self._host, free[SPACE], free[WINDOWS])
+            self._windows = Windows(scheduler, supervisor, mapping)
         SCHEDULER.wrap(rows, "free", self._end_ticket)
 
     @property
     def unsettled(self) -> bool:
-        moved = any(free.moves for free in self._free.values())
+        moved = any(free.has_moved for free in self._free.values())
         return bool(moved or self._ended or self.tree.touched)
 
     def settle(self) -> None:
@@ -69,22 +75,22 @@ class PoolTracker:
             if reason is None:
                 self.supervisor.preempt(ticket)
             self.supervisor.finish(ticket, aborted=isinstance(reason, FINISH_ABORT))
-        self.read_moves()
+        self._report_moves()
         if self.tree.touched:
             self.tree.settle()
         if self.tree.sweep():
-            self.read_moves()
+            self._report_moves()
 
-    def read_moves(self) -> None:
+    def _report_moves(self) -> None:
         for free in self._free.values():
-            free.read()
+            free.report()
 
     def note_loads(self, loads: Sequence[Any]) -> None:
         """No check comes before a load's write, so its pages are read, whatever the host knows."""
-        self.read_moves()
+        self._report_moves()
         size = self._spec.block_size
         for load in loads:
-            self._pages.allocate((load.device_indices[::size] // size).tolist())
+            self._pages.allocate(mirrors.read(load.device_indices, size))
         if self._states:
             self._states.note_loads(loads)
 
@@ -96,6 +102,8 @@ class PoolTracker:
             sound = [self._start(one) for one in batch.reqs if one.kvseal.ticket is None]
         table, rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices
         destinations = batch.out_cache_loc
+        # A mixed step takes pages for its prompts, and then for those that decode.
+        taken = self._free[SPACE].taken(calls=1 + batch.forward_mode.is_mixed())
         if self._drafts:
             # Only the device knows how many guesses were right, so a row counts to its very end.
             ends = [one.kv.kv_allocated_len for one in batch.reqs]
@@ -103,17 +111,18 @@ class PoolTracker:
             new_tokens = np.array(batch.extend_lens) if is_extend else np.zeros_like(lengths)
             if not is_extend:  # the kernels take them from the row
                 destinations = rows[:0]
-            sound.append(self._claim(zip(batch.reqs, ends, ends, strict=True)))
+            sound.append(self._claim(zip(batch.reqs, ends, ends, strict=True), taken))
         else:
             lengths = batch.seq_lens_cpu.numpy()
             new_tokens = np.array(batch.extend_lens) if is_extend else np.ones_like(lengths)
             kept = lengths - new_tokens
             at = (-kept % self._spec.block_size < new_tokens).nonzero()[0]
             growing = map(batch.reqs.__getitem__, at.tolist())
-            sound.append(
-                self._claim(zip(growing, kept[at].tolist(), lengths[at].tolist(), strict=True))
-            )
+            gains = zip(growing, kept[at].tolist(), lengths[at].tolist(), strict=True)
+            sound.append(self._claim(gains, taken))
         used = [Slots(lengths, new_tokens, table, rows, destinations)]
+        if self._windows:
+            used.append(self._windows.slots(batch, used[0]))
         if self._states:
             sound.append(self._states.claim(batch))
             used += self._states.slots(batch)
@@ -121,21 +130,12 @@ class PoolTracker:
             self.settle()
         return used
 
-    @contextlib.contextmanager
-    def with_windows(self, batch: Any, used: list[Slots]) -> Iterator[list[Slots]]:
-        """What `prepare` gave, and the window pool's. Check it within, on the model's stream."""
-        if not (self._windows and batch.reqs):
-            yield used
-            return
-        with self._windows.looked_up(batch, used[0]) as looked_up:
-            yield [*used, looked_up]
-
-    def _grant(self, claims: Claims, beside: list[int], *, shared: bool = False) -> bool:
-        """Claim pages, and the window pool's that go with them, which may be those `beside`."""
+    def _grant(self, claims: Claims, *, shared: bool = False) -> bool:
+        """Claim pages, and the window pool's that go with them."""
         if (sound := self.supervisor.claim(SPACE, claims)) and shared:
             self._pages.share(page for _, pages in claims for page in pages)
         if self._windows:
-            sound &= self._windows.claim(claims, beside, shared=shared)
+            sound &= self._windows.claim(claims, shared=shared)
         return sound
 
     def _start(self, request: Any) -> bool:
@@ -150,16 +150,14 @@ class PoolTracker:
             self.supervisor.count_prompt(ticket, len(request.origin_input_ids), *hits)
         self._host.by_row[request.kv.req_pool_idx] = prefix = self._host.of_prefix(request)
         own.has_new_states = True
-        return self._grant([(ticket, prefix)], [], shared=True)
+        return self._grant([(ticket, prefix)], shared=True)
 
-    def _claim(self, rows: Iterable[tuple[Any, int, int]]) -> bool:
+    def _claim(self, rows: Iterable[tuple[Any, int, int]], taken: list[int]) -> bool:
         """Claim the pages that rows have gained. Each is a request, its old length and its new.
 
-        One take's pages go to its requests in order, which saves reading who got which.
+        The pages that were `taken` go to the requests in order, which saves reading who got which.
         """
         size, by_row, gains = self._spec.block_size, self._host.by_row, []
-        taken = self._free[SPACE].only_take()
-        beside = self._free[WINDOWS].only_take() if self._windows else []
         for request, kept, length in rows:
             pages = by_row[row := request.kv.req_pool_idx]
             del pages[-(-kept // size) :]
@@ -175,7 +173,7 @@ class PoolTracker:
         for ticket, row, start, stop in gains:
             claims.append((ticket, pages := list(itertools.islice(gained, stop - start))))
             by_row[row] += pages
-        return self._grant(claims, beside)
+        return self._grant(claims)
 
     def free_orphans(self) -> None:
         """With no request running, free each page that is neither free nor in the tree."""
@@ -183,7 +181,7 @@ class PoolTracker:
             self._free[spec.name].free_all_but(spec.space.size, self.tree.blocks(spec.name))
         if self._windows:
             self._windows.unmap_all_but(self.tree.blocks(SPACE))
-        self.read_moves()
+        self._report_moves()
 
     # What the supervisor asks
 

@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYP
 
 from kvseal.engines.contract import BlockLedger
 from kvseal.engines.patches import nothing
+from kvseal.engines.sglang import mirrors
 from kvseal.engines.sglang.host_pages import HostPages
 from kvseal.engines.sglang.patches import HYBRID, SCHEDULER, WINDOWED
 from kvseal.engines.sglang.pool import SPACE, STATES, WINDOWS
@@ -134,8 +135,7 @@ class Tree:
         if span.others or not self._other:
             return False
         if (slots := node.component_data[COMPONENTS[self._other]].value) is not None:
-            size = self._page_size if self._other == WINDOWS else 1
-            span.others = [slot // size for slot in slots[::size].tolist()]
+            span.others = (self._pages.of if self._other == WINDOWS else mirrors.pages_of)(slots)
             self.nodes[self._other] |= dict.fromkeys(span.others, node)
         return slots is not None
 

@@ -141,6 +141,15 @@ class _Tables:
             table[row, places] = chance.choice(wrong, len(places))
         return table
 
+    def mapping(self, size: int) -> np.ndarray:
+        """From the first pool's slots to the second's of the same owner. Some are wrong."""
+        chance, (first, second) = self._chance, (one.by_block[:-1] for one in self._by_pool)
+        blocks = np.array([chance.choice(np.flatnonzero(second == owner)) for owner in first])
+        slots: np.ndarray = np.add.outer(blocks * size, np.arange(size)).ravel()
+        wrong = [0, -1, 1 << 32, *chance.integers(0, BLOCKS * size + 9, 9)]
+        slots[[0, *chance.integers(0, len(slots), 8)]] = chance.choice(wrong, 9)
+        return slots
+
 
 def _on_blocks(checks: Checks, made: _Tables) -> list[Tensor]:
     entries = [made.device.upload(made.entries(pool, 1)).int() for pool in (0, 1)]
@@ -151,14 +160,17 @@ def _on_blocks(checks: Checks, made: _Tables) -> list[Tensor]:
 
 def _on_slots(checks: Checks, made: _Tables) -> list[Tensor]:
     tables, facts, upload = [], [], made.device.upload
-    for pool, (size, dtype) in enumerate([(1, torch.int64), (6, torch.int32)]):
+    for pool, (size, dtype) in enumerate([(6, torch.int32), (1, torch.int64)]):
         counts, written = made.spans()[1], made.entries(pool, size)[made.rows]
         slots = np.concatenate([row[:count] for row, count in zip(written, counts, strict=True)])
         slots[-1] += 1 << 32
         entries = upload(made.entries(pool, size)).to(dtype)
         rows = made.rows.copy()
         rows[len(rows) // 2] = (-1, REQUESTS + 1)[pool]
-        tables.append(SlotTable(entries, upload(rows), upload(slots), size))
+        tables.append(SlotTable(entries, upload(rows), upload(slots), size, pool))
         facts.append([made.owners, *made.spans(), counts.cumsum() - counts, counts.cumsum()])
-    answers = checks.confine_slots(tables, np.array(facts))
-    return [answers, *(tensor for table in tables for tensor in table[:3])]
+    tables.append(tables[0]._replace(pool=1, mapping=(mapping := upload(made.mapping(6)))))
+    answers = checks.confine_slots(tables, np.array([*facts, facts[0]]))
+    # Rows share slots, so one may find the null that another has just put in the mapping.
+    columns = answers[2] >> 32
+    return [answers[:2], columns, mapping, *(tensor for table in tables for tensor in table[:3])]

@@ -39,6 +39,12 @@ class SlotTable(NamedTuple):
     rows: Tensor
     destinations: Tensor
     block_size: int
+    pool: int = 0
+    mapping: Tensor | None = None
+    """If there is one, the slots are the first pool's, and it gives this pool's for each of them.
+
+    Only the mapping is then checked and changed, and only for slots that pass the first's check.
+    """
 
 
 class BlockCheck(NamedTuple):
@@ -74,9 +80,9 @@ class Checks:
         return BlockCheck(facts, launch)
 
     def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
-        """Answers, for each pool, with the first stray in each row, and then in each's new tokens.
+        """Answers, for each table, with the first stray in each row, and then in its new tokens.
 
-        For each pool, `facts` has the requests' owners, the starts and stops of what they use in
+        For each table, `facts` has the requests' owners, the starts and stops of what they use in
         their rows, and where their destinations start and stop.
         """
         changes, on_device, answers = self._upload(facts, facts[:, :2].shape)
@@ -112,14 +118,20 @@ class Checks:
         answers: Tensor,
     ) -> None:
         self._follow(changes)
-        for pool, table in enumerate(tables):
-            by_block, stops = self.owners.by_pool[pool], facts[pool, 2]
+        by_pool = self.owners.by_pool
+        for table, (_, starts, stops, *_), told, found in zip(
+            tables, facts, on_device, answers, strict=True
+        ):
+            by_block = by_pool[table.pool]
+            if table.mapping is not None:
+                mapped = _Mapped(table.mapping, table.block_size, by_pool[0], by_block)
+                mapped.confine(table, int((stops - starts).sum()), told, found)
+                continue
             for part in parts(stops):
                 which, width = self.device.upload(part), int(stops[part[0]])
-                found = _confine_rows(table, width, by_block, which, on_device[pool, :3, which])
-                answers[pool, 0, which] = found
+                found[0, which] = _confine_rows(table, width, by_block, which, told[:3, which])
             if len(table.destinations):
-                _confine_destinations(table, by_block, on_device[pool], answers[pool, 1])
+                _confine_destinations(table, by_block, told, found[1])
 
 
 def unpack(answer: int) -> tuple[int, int]:
@@ -154,10 +166,10 @@ def _confine_rows(
     anothers = (_owners_of(heads // size, by_block) != owners) | (heads % size != 0)
     foreign = slots != heads.repeat_interleave(size, 1)[:, :width] + columns % size
     foreign |= anothers.repeat_interleave(size, 1)[:, :width]
-    foreign &= columns < stops * (rows == named)[:, None]
+    foreign &= (columns >= starts) & (columns < stops * (rows == named)[:, None])
     # Another stream may be adding to these rows, so a sound entry is never written back.
     entries.scatter_reduce_(0, rows[:, None].expand_as(slots), (~foreign).to(slots.dtype), "prod")
-    found, first = (foreign & (columns >= starts)).max(1)
+    found, first = foreign.max(1)
     strays = torch.where(found, _pack(first, slots.gather(1, first[:, None])[:, 0]), SOUND)
     return strays.masked_fill_(rows != named, NO_SUCH_ROW)
 
@@ -166,14 +178,68 @@ def _confine_destinations(
     table: SlotTable, by_block: Tensor, facts: Tensor, answers: Tensor
 ) -> None:
     slots, (owners, _, _, starts, stops) = table.destinations, facts
-    at = torch.arange(len(slots), device=slots.device)
-    requests = torch.searchsorted(stops, at, right=True)
+    requests, at = _each(stops - starts, len(slots))
     foreign = _owners_of(slots // table.block_size, by_block) != owners[requests]
+    _first_of_each(requests, foreign, _pack(at, slots), answers)
+    slots.masked_fill_(foreign, 0)
+
+
+class _Mapped(NamedTuple):
+    """A mapping, with the owners of the blocks that it maps from, and of those that it maps to."""
+
+    mapping: Tensor
+    size: int
+    by_source: Tensor
+    by_block: Tensor
+
+    def confine(self, table: SlotTable, count: int, facts: Tensor, answers: Tensor) -> None:
+        """`count` is how many slots the rows have from their starts to their stops."""
+        owners, starts, stops, first, last = facts
+        requests, at = _each(stops - starts, count)
+        columns, named = at + starts[requests], table.rows[requests]
+        rows, within = named.clamp(0, len(table.entries) - 1), columns % self.size
+        slots, heads = (table.entries[rows, one].long() for one in (columns, columns - within))
+        own = (rows == named) & ~self._strays(
+            slots, heads, within, self.by_source, owners[requests]
+        )
+        self._look_up(slots * own, owners, requests, columns, answers[0])
+        is_outside = (table.rows < 0) | (table.rows >= len(table.entries))
+        answers[0].masked_fill_(is_outside & (stops > 0), NO_SUCH_ROW)
+        requests, at = _each(last - first, len(slots := table.destinations))
+        own = _owners_of(slots // self.size, self.by_source) == owners[requests]
+        self._look_up(slots * own, owners, requests, at, answers[1])
+        self.mapping[0].zero_()  # where the first pool's check has pointed each foreign slot
+
+    def _look_up(
+        self, slots: Tensor, owners: Tensor, requests: Tensor, places: Tensor, answers: Tensor
+    ) -> None:
+        within = slots % self.size
+        mapped, heads = self.mapping[slots], self.mapping[slots - within]
+        foreign = (slots != 0) & self._strays(
+            mapped, heads, within, self.by_block, owners[requests]
+        )
+        _first_of_each(requests, foreign, _pack(places, mapped), answers)
+        self.mapping.index_fill_(0, slots * foreign, 0)
+
+    def _strays(
+        self, slots: Tensor, heads: Tensor, within: Tensor, by_block: Tensor, owners: Tensor
+    ) -> Tensor:
+        anothers = _owners_of(heads // self.size, by_block) != owners
+        return anothers | (heads % self.size != 0) | (slots != heads + within)
+
+
+def _each(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For all the items of the requests in turn: whose each is, and which of theirs."""
+    ends, at = counts.cumsum(0), torch.arange(total, device=counts.device)
+    requests = torch.searchsorted(ends, at, right=True)
+    return requests, at - (ends - counts)[requests]
+
+
+def _first_of_each(requests: Tensor, foreign: Tensor, packed: Tensor, answers: Tensor) -> None:
     none = torch.iinfo(torch.int64).max
-    strays = torch.where(foreign, _pack(at - starts[requests], slots), none)
+    strays = torch.where(foreign, packed, none)
     first = torch.full_like(answers, none).scatter_reduce_(0, requests, strays, "amin")
     answers.copy_(first.masked_fill_(first == none, SOUND))
-    slots.masked_fill_(foreign, 0)
 
 
 def _owners_of(blocks: Tensor, by_block: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """The checks of a rank's tables, in Triton: one upload and two launches, whatever the pools.
 
 The first launch brings the owners up to date. In the second, a program takes one request's row of
-one pool. All that they are told is in one array, addresses included, so no kernel is compiled anew
+one table. All that they are told is in one array, addresses included, so no kernel is compiled anew
 after the proof:
 
-    the owners' changes | a header for each pool | the facts | the answers
+    the owners' changes | a header for each table | the facts | the answers
 """
 
 import functools
@@ -37,13 +37,16 @@ class Checks(torch_checks.Checks):
 
     def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
         headers = []
-        for pool, (entries, rows, destinations, size) in enumerate(tables):
+        for entries, rows, destinations, size, pool, mapping in tables:
             is_wide = entries.dtype is torch.int64
-            types = torch.int64 if is_wide else torch.int32, torch.int64, torch.int64
-            if not all(map(self._is_plain, (entries, rows, destinations), types)):
+            others = (rows, destinations) if mapping is None else (rows, destinations, mapping)
+            if not self._is_plain(entries, torch.int64 if is_wide else torch.int32) or not all(
+                self._is_plain(one, torch.int64) for one in others
+            ):
                 return super().confine_slots(tables, facts)
-            more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide
-            headers.append((*self._header(pool, entries), *more))
+            source, through = (pool, 0) if mapping is None else (0, mapping.data_ptr())
+            more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide, through
+            headers.append((*self._header(source, entries), *more, *self._owners_at(pool)))
         answers = facts[:, :2]
         _, launch = self._prepare(confine_slots, headers, facts, answers.size)
         return launch()[-answers.size :].view(answers.shape)
@@ -55,8 +58,11 @@ class Checks(torch_checks.Checks):
         return (is_usual and is_packed) or not tensor.numel()
 
     def _header(self, pool: int, entries: Tensor) -> tuple[int, ...]:
+        return entries.data_ptr(), entries.stride(0), *self._owners_at(pool)
+
+    def _owners_at(self, pool: int) -> tuple[int, int]:
         by_block = self.owners.by_pool[pool]
-        return entries.data_ptr(), entries.stride(0), by_block.data_ptr(), by_block.numel()
+        return by_block.data_ptr(), by_block.numel()
 
     def _prepare(
         self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, answers: int
@@ -102,7 +108,7 @@ def confine_blocks(work, start, requests, pools):
         columns = done + tl.arange(0, TILE)
         inside = columns < width
         blocks = tl.load(row + columns, mask=inside, other=0)
-        foreign = inside & (_owners_of(header, blocks) != owner)
+        foreign = inside & (_owners_of(header + 2, blocks) != owner)
         tl.store(row + columns, 0, mask=foreign & (blocks != 0))
         strays = foreign & (columns < stop) & ((blocks != 0) | (columns >= first))
         last = tl.where(strays, _pack(columns, blocks), last)
@@ -113,13 +119,13 @@ def confine_blocks(work, start, requests, pools):
 @triton.jit(do_not_specialize=ARGUMENTS)
 def confine_slots(work, start, requests, pools):
     request, pool = tl.program_id(0), tl.program_id(1)
-    header = work + start + 9 * pool
-    facts = work + start + 9 * pools + 5 * requests * pool + request
-    answer = work + start + (9 + 5 * requests) * pools + 2 * requests * pool + request
+    header = work + start + 12 * pool
+    facts = work + start + 12 * pools + 5 * requests * pool + request
+    answer = work + start + (12 + 5 * requests) * pools + 2 * requests * pool + request
     owner, size = tl.load(facts), tl.load(header + 5).to(tl.int32)
 
     number = tl.load(tl.load(header + 6).to(tl.pointer_type(tl.int64)) + request)
-    first, stop = tl.load(facts + requests), tl.load(facts + 2 * requests).to(tl.int32)
+    first, stop = tl.load(facts + requests).to(tl.int32), tl.load(facts + 2 * requests).to(tl.int32)
     if (number < 0) | (number >= tl.load(header + 4)):
         found = tl.where(stop > 0, NO_SUCH_ROW, NONE).to(tl.int64)
     elif tl.load(header + 8) != 0:
@@ -132,22 +138,25 @@ def confine_slots(work, start, requests, pools):
     destinations = tl.load(header + 7).to(tl.pointer_type(tl.int64)) + first
     found = _confine_destinations(header, owner, size, destinations, (stop - first).to(tl.int32))
     tl.store(answer + requests, found, mask=found != NONE)
+    if tl.load(header + 9) != 0:
+        tl.store(_mapping(header), 0)  # where the first pool's check has pointed each foreign slot
 
 
 @triton.jit
 def _confine_row(header, owner, size, row, first, stop):
     """A thread may read a block's first slot after another has nulled it. It is foreign still."""
-    found, done = tl.full((TILE,), NONE, tl.int64), 0
+    found, done = tl.full((TILE,), NONE, tl.int64), first
     while done < stop:
         columns = done + tl.arange(0, TILE)
         inside, within = columns < stop, columns % size
         slots = _load_slots(row + columns, inside)
         heads = _load_slots(row + columns - within, inside)
-        anothers = (_owners_of(header, heads // size) != owner) | (heads % size != 0)
-        foreign = inside & (anothers | (slots != heads + within))
-        tl.store(row + columns, 0, mask=foreign & (slots != 0))
-        strays = tl.where(foreign & (columns >= first), _pack(columns, slots), NONE)
-        found = tl.minimum(found, strays)
+        foreign = inside & _strays(header + 2, owner, size, slots, heads, within)
+        if tl.load(header + 9) == 0:
+            tl.store(row + columns, 0, mask=foreign & (slots != 0))
+        else:
+            slots, foreign = _confine_mapping(header, owner, size, slots, inside & ~foreign)
+        found = tl.minimum(found, tl.where(foreign, _pack(columns, slots), NONE))
         done += TILE
     return tl.min(found)
 
@@ -158,11 +167,36 @@ def _confine_destinations(header, owner, size, destinations, count):
     while done < count:
         at = done + tl.arange(0, TILE)
         slots = _load_slots(destinations + at, at < count)
-        foreign = (at < count) & (_owners_of(header, slots // size) != owner)
-        tl.store(destinations + at, 0, mask=foreign)
+        foreign = (at < count) & (_owners_of(header + 2, slots // size) != owner)
+        if tl.load(header + 9) == 0:
+            tl.store(destinations + at, 0, mask=foreign)
+        else:
+            slots, foreign = _confine_mapping(header, owner, size, slots, (at < count) & ~foreign)
         found = tl.minimum(found, tl.where(foreign, _pack(at, slots), NONE))
         done += TILE
     return tl.min(found)
+
+
+@triton.jit
+def _confine_mapping(header, owner, size, slots, own):
+    """What the request's own slots map to, and which of those are foreign."""
+    places, within = _mapping(header) + slots, slots % size
+    mapped, heads = _load_slots(places, own), _load_slots(places - within, own)
+    foreign = own & _strays(header + 10, owner, size, mapped, heads, within)
+    tl.store(places, 0, mask=foreign)
+    return mapped, foreign
+
+
+@triton.jit
+def _strays(owners, owner, size, slots, heads, within):
+    """A block's first slot must begin one of the owner's, and the rest must count up from it."""
+    anothers = _owners_of(owners, heads // size) != owner
+    return anothers | (heads % size != 0) | (slots != heads + within)
+
+
+@triton.jit
+def _mapping(header):
+    return tl.load(header + 9).to(tl.pointer_type(tl.int64))
 
 
 @triton.jit
@@ -178,10 +212,10 @@ def _load_slots(places, inside):
 
 
 @triton.jit
-def _owners_of(header, blocks):
+def _owners_of(owners, blocks):
     """The first and the last are nobody's, and stand for each id that is out of range."""
-    by_block = tl.load(header + 2).to(tl.pointer_type(tl.int64))
-    last = tl.load(header + 3).to(tl.int32) - 1
+    by_block = tl.load(owners).to(tl.pointer_type(tl.int64))
+    last = tl.load(owners + 1).to(tl.int32) - 1
     return tl.load(by_block + tl.minimum(tl.maximum(blocks, 0), last))
 
 
