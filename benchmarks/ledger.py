@@ -28,9 +28,7 @@ KINDS = {
 
 
 def rows(_, device):
-    env = functools.partial(
-        engine_env, MODEL=str(model_folder()), TRITON_PACKAGE=str(triton_package())
-    )
+    env = functools.partial(engine_env, MODEL=str(model_folder()))
     yield from beside("vLLM", [python(), "-m", "benchmarks.ledger_steps", device], env, device)
 
 
@@ -40,6 +38,7 @@ def beside(engine, command, env_at, device):
         inject(folder := Path(name))
         env = env_at(folder, **mount(folder), OMP_NUM_THREADS="1", TMPDIR=name)
         env["PYTHONPATH"] = os.pathsep.join([name, str(CHECKOUT)])
+        env["TRITON_PACKAGE"] = str(triton_package())
         command = [*command, str(FEW), str(MANY)]
         result = subprocess.run(command, env=env, capture_output=True, text=True)
     if result.returncode:
@@ -60,9 +59,7 @@ def beside(engine, command, env_at, device):
             "the check in a worker", check, "one memcmp of the table with a copy", read, at_most
         )
     for block, queued in few.pop("queued", {}).items():
-        on_a_gpu = f"the same on a GPU's path, less the driver's calls, with blocks of {block}"
-        yield _share(on_a_gpu, queued, OURS, at_most=1)
-        yield _share("of which in a worker", queued, ["worker"])
+        yield from _on_a_gpus_path(engine, block, queued)
     yield _share(name(FEW, "evicting"), few["evicting"], OURS, at_most=1)
     for count, times in {FEW: few, MANY: many}.items():
         for kind, steps in times.items():
@@ -75,6 +72,15 @@ def beside(engine, command, env_at, device):
         [cost * MANY / FEW for cost in _spent(few["decode"], OURS)],
         at_most=1,
     )
+
+
+def _on_a_gpus_path(engine, block, times):
+    path = f"on a GPU's path, less the driver's calls, with blocks of {block}"
+    yield _share(f"the same {path}", times["decode"], OURS, at_most=1)
+    yield _share("of which in a worker", times["decode"], ["worker"])
+    for kind, steps in times.items():
+        ours, theirs = _spent(steps, OURS), _spent(steps, ["engine"])
+        yield _beside(f"{KINDS[kind]}, on that path", ours, f"{engine}'s scheduler", theirs)
 
 
 def _share(name, steps, parts, at_most=None):

@@ -5,7 +5,6 @@ import gc
 import itertools
 import json
 import operator
-import os
 import sys
 import time
 from unittest import mock
@@ -16,26 +15,16 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
+from benchmarks import instant_gpu
 from benchmarks.accounts import SPENT, charged
 from kvseal.engines.contract import Pool, Table, TableGuard
 from kvseal.engines.vllm.tracker import PoolTracker
-from kvseal.state import device as devices
-from kvseal.state.kernels import choice
 from tests.vllm.inside import core
 
 PROMPT, BLOCK, TENANTS = 8192, 16, 16
 GPU_BLOCK = 64  # vLLM's default there
 LONGEST = PROMPT + 1024
 STEPS, TURNOVERS = 64, 9
-
-
-class InstantGpu(devices.Device):
-    """It is asked for all that a GPU is, and does nothing. What is left is kvseal's own code."""
-
-    queues = runs_triton = True
-
-    def launch(self, kernel, *args):
-        pass
 
 
 class Engine:
@@ -81,8 +70,8 @@ class Engine:
         """As after a while in service: each block that is free is cached for somebody."""
         while (clean := self.scheduler.supervisor.ledger.states()["clean"]) > len(
             self.rows
-        ) // BLOCK + 1:
-            self.add(min(clean * BLOCK // 2, LONGEST - BLOCK), answer=1)
+        ) // self.block + 1:
+            self.add(min(clean * self.block // 2, LONGEST - self.block), answer=1)
             self.step()
 
     @contextlib.contextmanager
@@ -153,10 +142,9 @@ def instrument():
         setattr(PoolTracker, name, charged("scheduler", getattr(PoolTracker, name)))
 
 
-def measure(sequences, device):
-    gc.disable()  # vLLM freezes its heap, and a pass over this one would land in any account
-    engine = Engine(sequences, device)
+def measure(engine):
     times = {"decode": [engine.step() for _ in range(STEPS)]}
+    sequences = len(engine.scheduler.running)
     with engine.queued_up():
         times["contended"] = [engine.step() for _ in range(STEPS // 4)]
     engine.fill_pool()
@@ -168,17 +156,16 @@ def measure(sequences, device):
 
 
 def as_on_a_gpu(sequences, block):
-    sys.path.append(os.environ["TRITON_PACKAGE"])
-    gpu = InstantGpu(torch.device("cpu"))
-    with mock.patch.object(devices, "at", return_value=gpu), mock.patch.object(choice, "proof"):
-        engine = Engine(sequences, "cpu", block)
-    return [engine.step() for _ in range(STEPS)]
+    with instant_gpu.installed():
+        return Engine(sequences, "cpu", block)
 
 
 if __name__ == "__main__":
     instrument()
+    gc.disable()  # vLLM freezes its heap, and a pass over this one would land in any account
     device, *sizes = sys.argv[1:]
-    times = [measure(int(sequences), device) for sequences in sizes]
+    times = [measure(Engine(int(sequences), device)) for sequences in sizes]
     if device == "cpu":
-        times[0]["queued"] = {size: as_on_a_gpu(int(sizes[0]), size) for size in (BLOCK, GPU_BLOCK)}
+        engines = {size: as_on_a_gpu(int(sizes[0]), size) for size in (GPU_BLOCK, BLOCK)}
+        times[0]["queued"] = {size: measure(engine) for size, engine in engines.items()}
     print(json.dumps(times))

@@ -14,4 +14,5 @@ GPU_ARGS = ["--dtype=float32", "--attention-backend=torch_native"]
 def rows(_, device):
     args = CPU_ARGS if device == "cpu" else GPU_ARGS
     env = functools.partial(engine_env, DEVICE_ARGS=json.dumps(args))
-    yield from ledger.beside("SGLang", [python(), "-m", "benchmarks.sglang_steps"], env, device)
+    command = [python(), "-m", "benchmarks.sglang_steps", device]
+    yield from ledger.beside("SGLang", command, env, device)

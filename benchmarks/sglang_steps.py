@@ -1,15 +1,18 @@
 """The part of `sglang` that runs in SGLang's Python. It prints the time that each step took."""
 
+import contextlib
 import gc
 import itertools
 import json
 import multiprocessing
 import operator
 import sys
+import time
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
+from benchmarks import instant_gpu
 from benchmarks.accounts import SPENT, charged
 from tests.sglang.inside.core import Core
 
@@ -18,13 +21,14 @@ LONGEST = PROMPT + 1024
 
 
 class Engine(Core):
-    def __init__(self, sequences, sealed):
+    def __init__(self, sequences, sealed, queued):
         pool = (sequences + 2) * (PROMPT + 4 * STEPS)
         args = [f"--max-total-tokens={pool}", f"--max-running-requests={sequences + 1}"]
         args += [f"--page-size={PAGE}", f"--context-length={LONGEST}", "--schedule-policy=fcfs"]
         args += [f"--{name}={pool}" for name in ("chunked-prefill-size", "max-prefill-tokens")]
         args += ["--disable-overlap-schedule", "--mem-fraction-static=0.5"]
-        super().__init__(*args, sealed=sealed)
+        with instant_gpu.installed() if queued else contextlib.nullcontext():
+            super().__init__(*args, sealed=sealed)
         self.scheduler.tp_worker.model_runner.model.forward = self._forward
         self.sequences, self.names = sequences, itertools.count()
         # The least that an exact check of every slot must do: compare the table with a copy.
@@ -67,13 +71,15 @@ class Engine(Core):
 
     def _instrument(self):
         scheduler, guard = self.scheduler, self.scheduler._steps.guard
+        # On a GPU the step wakes a thread, which a machine with few cores would run in its place.
+        clock = time.thread_time if guard.device.queues else time.perf_counter
         for owner, name, account in (
             (scheduler._steps, "check", "scheduler"),
             (scheduler._steps, "confirm", "scheduler"),
             (guard, "begin", "worker"),
             (guard, "check", "worker"),
         ):
-            setattr(owner, name, charged(account, getattr(owner, name)))
+            setattr(owner, name, charged(account, getattr(owner, name), clock))
 
 
 def obey(pipe, *args):
@@ -83,12 +89,13 @@ def obey(pipe, *args):
         pipe.send(getattr(engine, pipe.recv())())
 
 
-def measure(sequences, *, evicting):
+def measure(sequences, *, evicting, queued=False):
     """A process can hold one scheduler, so kvseal's and a stock one take turns in two."""
     fork, pipes, processes = multiprocessing.get_context("fork"), {}, []
     for name in ("kvseal", "stock"):
         pipes[name], theirs = fork.Pipe()
-        processes.append(fork.Process(target=obey, args=(theirs, sequences, name == "kvseal")))
+        args = theirs, sequences, name == "kvseal", queued
+        processes.append(fork.Process(target=obey, args=args))
         processes[-1].start()
         theirs.close()
 
@@ -116,6 +123,9 @@ def measure(sequences, *, evicting):
 
 
 if __name__ == "__main__":
-    few, many = map(int, sys.argv[1:])
+    device, few, many = sys.argv[1], *map(int, sys.argv[2:])
     # The larger pool is not filled: its batch does not stay whole for that long.
-    print(json.dumps([measure(few, evicting=True), measure(many, evicting=False)]))
+    times = [measure(few, evicting=True), measure(many, evicting=False)]
+    if device == "cpu":
+        times[0]["queued"] = {PAGE: measure(few, evicting=True, queued=True)}
+    print(json.dumps(times))

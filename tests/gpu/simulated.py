@@ -92,13 +92,18 @@ class SimulatedGpu(device.Device):
     # The interface
 
     def buffer(self, *shape):
-        self.buffers.append(made := super().buffer(*shape).zero_())
+        with self._own_work():
+            self.buffers.append(made := super().buffer(*shape).zero_())
         return made
 
     def host_buffer(self, *shape):
         with self._own_work():
             self.buffers.append(made := super().host_buffer(*shape).zero_())
         return made
+
+    def host_words(self, count):
+        with self._own_work():
+            return super().host_words(count)
 
     def upload(self, numbers):
         with self._own_work():
@@ -113,6 +118,7 @@ class SimulatedGpu(device.Device):
 
     def copy(self, target, source):
         self.count("copies" if self._current is self.model else "side copies")
+        self.count("bytes", source.nbytes * (self._current is self.model))
         self._queue(functools.partial(target.copy_, source))
 
     def mark(self):

@@ -141,7 +141,7 @@ class Scheduler:
                 self._release(space, table[left])
                 table[left] = NULL_BLOCK
         spans = [end for spec in self.specs for end in spec.span(request.length)]
-        self.ledger.note_spans({request.ticket.request_id: tuple(spans)})
+        self.ledger.plan.spans[request.ticket.request_id] = tuple(spans)
         return True
 
     def end(self, request, aborted=False, preempted=False):

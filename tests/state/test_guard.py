@@ -15,9 +15,10 @@ from kvseal.state.kernels.torch_checks import SOUND, BlockTable, Checks, unpack
 from kvseal.state.owners import Owners
 from kvseal.state.plan import Finding, StepPlan
 from kvseal.state.pools import Pool
-from kvseal.state.rows import GRAIN, BatchRows
-from kvseal.state.table_guard import Table, TableGuard
-from kvseal.state.tables import HostCheck
+from kvseal.state.rank_requests import GRAIN, RankRequests
+from kvseal.state.rows import BatchRows
+from kvseal.state.table_guard import TableGuard
+from kvseal.state.tables import HostCheck, Table
 from tests.state import rig
 from tests.state.rig import plan
 
@@ -116,7 +117,19 @@ def test_a_block_that_never_reached_the_table_is_a_finding(rank):
 
 def test_a_row_that_the_rank_takes_to_be_shorter_than_it_is_is_a_finding(rank):
     rank.lengths[1] = 1
-    assert [finding.ticket for finding in rank.step(plan(2))] == [20]
+    for step in (2, 3):
+        assert [finding.ticket for finding in rank.step(plan(step))] == [20]
+
+
+def test_so_is_one_that_the_rank_does_not_lengthen_as_planned(rank):
+    rank.table[0, 2] = 5
+    assert rank.step(plan(2, grants={5: ACME}, spans={"a": (0, 3)})) == [Finding(10, 0, 2, 0, 0)]
+
+
+def test_two_requests_that_swap_rows_unannounced_get_none_of_each_others_blocks(rank):
+    rank.guard.begin(plan(2))
+    rank.guard.check({"a": 1, "z": 0}, rank.tables)
+    assert {finding.ticket for finding in rank.acks.collect(2)} == {10, 20}
 
 
 def test_a_stale_id_far_down_a_row_that_has_grown_long_is_found(rank):
@@ -226,6 +239,11 @@ def test_a_table_that_moves_between_two_like_steps_is_checked_where_it_is(rank):
     assert {finding.ticket for finding in rank.step(plan(2))} == {10, 20}
 
 
+def test_so_is_one_that_is_given_other_memory(rank):
+    rank.table.set_(rank.table.flip(0))
+    assert {finding.ticket for finding in rank.step(plan(2))} == {10, 20}
+
+
 def test_a_row_whose_start_moves_on_as_it_grows_may_have_null_blocks_before_it(rank):
     rank.table[0, 0], rank.table[0, 2], rank.lengths[0] = 0, 5, 3
     assert rank.step(plan(2, grants={5: ACME}, spans={"a": (1, 3)})) == []
@@ -240,7 +258,8 @@ def test_pools_on_two_devices_are_refused():
 @pytest.mark.parametrize("place", rig.DEVICES)
 def test_the_hosts_short_cut_agrees_with_looking_every_entry_up(place, monkeypatch):
     monkeypatch.setattr(tables, "SHORT", 10)  # so that there are rows of both kinds
-    chance, owners, batch = random.Random(0), Owners(12), BatchRows(tables=1, rows=4)
+    chance, owners, requests = random.Random(0), Owners(12), RankRequests(tables=1)
+    batch = BatchRows(requests, tables=1, rows=4)
     host, whole = HostCheck(owners), Checks([owners], device.at(torch.device(place)))
     table, running, found_any = torch.zeros(4, 40, dtype=torch.int32), {}, 0
     entries, stopped = table.numpy(), []
@@ -262,11 +281,12 @@ def test_the_hosts_short_cut_agrees_with_looking_every_entry_up(place, monkeypat
             this.changes["kv"].grants[chance.randint(1, 11)] = chance.randint(0, 2)
             owners.follow(this.changes["kv"], step)
 
-        batch.follow(this)
+        requests.follow(this)
         (rows,) = batch.rows({name: row for row, (name, _, _) in running.items()})
         copy = table.to(place, copy=True)
-        facts = np.array([[range(4), rows.owners, rows.starts, rows.stops]])[..., : rows.height]
-        [answers] = whole.confine_blocks([BlockTable(copy, min(rows.width, 40))], facts).tolist()
+        facts = np.column_stack([range(4), rows.owners, rows.starts, rows.stops])[: rows.height]
+        check = whole.prepare_blocks([BlockTable(copy, min(rows.width, 40))], facts)
+        [answers] = check.launch()().tolist()
         wanted = {row: unpack(answer) for row, answer in enumerate(answers) if answer != SOUND}
         assert {row: (at, block) for row, at, block in sorted(host.confine(table, rows))} == wanted
         assert table[: rows.height].tolist() == copy[: rows.height].tolist()

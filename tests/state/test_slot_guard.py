@@ -202,7 +202,7 @@ def test_the_hosts_short_cut_passes_just_what_the_full_check_would_leave_alone(s
         batch, before = chance.permutation(4)[:3], table.clone()
         used = slots.SlotTable(table, torch.tensor(batch), torch.zeros(0, dtype=torch.int64), size)
         is_sound = known.are_sound(used, facts[:, batch])
-        strays = full.confine_slots([used], facts[None, :, batch])[0, 0].numpy() != slots.SOUND
+        strays = full.confine_slots([used], facts[None, :, batch])()[0, 0] != slots.SOUND
         assert is_sound == (torch.equal(table, before) and not strays.any())
         facts[2, batch[strays]] = 0
         passed += is_sound

@@ -9,7 +9,8 @@ from kvseal.state.device import Device
 from kvseal.state.plan import BlockChanges, Finding, StepPlan
 from kvseal.state.pools import IdSpace, Pool, PoolKind, PoolSpec
 from kvseal.state.slot_guard import SlotGuard, Slots
-from kvseal.state.table_guard import Table, TableGuard
+from kvseal.state.table_guard import TableGuard
+from kvseal.state.tables import Table
 
 SEQUENCES, TOKENS, BLOCK = 256, 8192, 16
 TURNS = 50

@@ -19,7 +19,7 @@ its `SchedulerHooks` and the ranks' `RankAcks`: `FileAcks` in one pod, `TcpAcks`
                                              make_room, order and charge
     it picks a batch, if per_boundary        turns.begin(…), turns.may_start(…), turns.end(…)
     a step adds blocks to requests           claim(name, [(ticket, blocks)]), and for a TableGuard
-                                             ledger.note_spans({id: each pool's span(columns)})
+                                             ledger.plan.spans[id] = each pool's span(columns)
     a step copies one block to another       may_copy(name, source, target)
     a prompt is first scheduled              count_prompt(ticket, tokens, in_engine, in_store)
     the batch is settled                     plan_step(tickets), for the StepPlan of every rank
@@ -69,7 +69,8 @@ from kvseal.state.salts import RESERVED_LABEL, Holder
 from kvseal.state.slot_guard import SlotGuard, Slots, Window
 from kvseal.state.snapshot import PolicySnapshot
 from kvseal.state.supervisor import Call, Supervisor
-from kvseal.state.table_guard import Table, TableGuard
+from kvseal.state.table_guard import TableGuard
+from kvseal.state.tables import Table
 from kvseal.state.tcp_acks import TcpAcks
 from kvseal.state.tickets import Ticket
 from kvseal.transfer.budget import Budget

@@ -169,7 +169,7 @@ class BlockLedger:
         return self._dirty is not None
 
     def close_step(self) -> BlockChanges:
-        changes, self._changes = self._changes, BlockChanges()
+        changes, self._changes = self._changes, BlockChanges([], [], {}, {})
         self._in_flight.append(self._dirty)
         if self._dirty:
             changes.scrub, self._dirty = list(self._dirty.blocks), None

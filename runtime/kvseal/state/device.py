@@ -6,7 +6,6 @@ device here, hold its streams back, and count.
 
 import contextlib
 import functools
-from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -61,10 +60,13 @@ class Device:
         with torch.inference_mode(False):
             return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._pins)
 
+    def host_words(self, count: int) -> tuple[Tensor, memoryview]:
+        """Whole numbers on the host, pinned, and the same memory for Python to write."""
+        words = self.host_buffer(8 * count)
+        return words.view(torch.int64), words.numpy().data.cast("q")
+
     def upload(self, numbers: object) -> Tensor:
         """A copy of these whole numbers on the device, for work on the current stream."""
-        if type(numbers) is array:  # of type q. It takes half as long as NumPy.
-            return torch.frombuffer(numbers[:], dtype=torch.int64)
         return torch.from_numpy(np.array(numbers, dtype=np.int64))
 
     def launch(self, kernel: Callable[..., object], *args: object) -> None:

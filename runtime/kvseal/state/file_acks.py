@@ -52,13 +52,16 @@ class FileAcks:
 
     def collect(self, step: int) -> list[Finding]:
         findings: list[Finding] = []
-        for rank, part in enumerate(self._parts):
+        for part in self._parts:
+            words = part.words
             # A rank posts before it computes, so by the time of the output there is seldom a wait.
-            if part.words[STEP] < step and not _reaches(part.words, step, pause=0.0001):
+            if words[STEP] < step and not _reaches(words, step, pause=0.0001):
+                rank = self._parts.index(part)
                 raise KvsealError(f"rank {rank} did not confirm that it had checked step {step}")
-            words, at = part.words, part.slot_of(step)
-            for start in range(at + 1, at + 1 + words[at] * FIELDS, FIELDS):
-                findings.append(Finding(*words[start : start + FIELDS]))
+            if words[FOUND_IN] >= step:
+                at = part.slot_of(step)
+                for start in range(at + 1, at + 1 + words[at] * FIELDS, FIELDS):
+                    findings.append(Finding(*words[start : start + FIELDS]))
         return findings
 
     def judge(self, step: int, *, violated: bool) -> None:

@@ -3,12 +3,11 @@
 `TableGuard` and `SlotGuard` add the check of what the kernels will read, in its two forms.
 """
 
-import functools
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -24,6 +23,7 @@ from kvseal.state.readback import Readback
 from kvseal.state.scrubber import Scrubber
 
 AUDIT_SECONDS = 1.0
+CHECKS = Count.CHECKS  # an enum is slow to look in
 
 # An entry that a request would have used, and is not its own: the ticket, pool, column and block.
 Stray = tuple[int, int, int, int]
@@ -38,9 +38,9 @@ class _Answer:
     """What a step found. On a GPU, it is known only once the stream has got that far."""
 
     step: int
-    held_data: list[tuple[Part, torch.Tensor]] = field(default_factory=list)
-    still_hold_data: list[torch.Tensor] = field(default_factory=list)
-    strays: list[Strays] = field(default_factory=list)
+    held_data: tuple[tuple[Part, torch.Tensor], ...] = ()
+    still_hold_data: tuple[torch.Tensor, ...] = ()
+    strays: Strays | None = None
 
 
 class RankGuard:
@@ -72,7 +72,7 @@ class RankGuard:
         self._acks = acks
         self._clock = clock
         self._next_audit = dict.fromkeys(self.scrubbers, clock())
-        self._readback = Readback(self.device) if self.device.queues else None
+        self._readback = Readback(self.device, self._post) if self.device.queues else None
 
     def begin(self, plan: StepPlan) -> None:
         self._answer, self.answered = _Answer(plan.step), False
@@ -88,8 +88,7 @@ class RankGuard:
         if self._readback is None:
             self._post(self._answer)
         else:
-            post = functools.partial(self._post, self._answer)
-            self._readback.add(self._answer.step, self.device.mark(), post)
+            self._readback.add(self._answer.step, self.device.mark(), self._answer)
 
     def zero_all(self) -> None:
         """Zero every pool, and wait for that: after the warm-up, and when the engine stops."""
@@ -126,19 +125,9 @@ class RankGuard:
     def _owners_in(self, pool: int) -> Owners:
         return self._owners[self.specs[pool].space.name]
 
-    def _found(self, strays: Strays) -> None:
-        self._answer.strays.append(strays)
-
-    def _read(self, tickets: Numbers, answers: torch.Tensor) -> list[Stray]:
-        """The strays in a kernel's answers, which are by pool first and by request last."""
-        numbers = self.device.download(answers)
-        if numbers.max() == SOUND:
-            return []
-        places = zip(*(numbers != SOUND).nonzero(), strict=True)
-        return [(int(tickets[at[-1]]), int(at[0]), *unpack(int(numbers[at]))) for at in places]
-
-    def _checked(self) -> None:
-        self._acks.count(Count.CHECKS)
+    def _checked(self, strays: Strays | None) -> None:
+        self._answer.strays = strays
+        self._acks.count(CHECKS)
         self.skip()
 
     def _scrub(self, space: str, changes: BlockChanges) -> None:
@@ -153,10 +142,10 @@ class RankGuard:
                     self.device.follow(until)
         for memory, pool in self._parts[space] if changes.witness else ():
             if own := [b for b in changes.witness if pool in (None, changes.witness_pools.get(b))]:
-                self._answer.held_data.append(((memory, pool), memory.holds_data(own)))
+                self._answer.held_data += (((memory, pool), memory.holds_data(own)),)
         scrubber.zero(changes.scrub)
         if audited:
-            self._answer.still_hold_data.append(scrubber.holds_data(audited))
+            self._answer.still_hold_data += (scrubber.holds_data(audited),)
 
     def _still_lent(self, space: str) -> deque[tuple[list[int], Event]]:
         lent = self._lent[space]
@@ -172,7 +161,7 @@ class RankGuard:
         for flags in answer.still_hold_data:
             for failed in self.device.download(flags):
                 self._acks.count(Count.FAILED_AUDITS if failed else Count.AUDITS)
-        findings = self._findings(answer) if answer.strays else []
+        findings = self._findings(answer.strays) if answer.strays else []
         self._acks.post(answer.step, findings)
 
     def _witness(self, parts: Iterable[Part]) -> None:
@@ -181,10 +170,18 @@ class RankGuard:
             self._witnessed.clear()
             self._acks.count(Count.WITNESSED)
 
-    def _findings(self, answer: _Answer) -> list[Finding]:
+    def _findings(self, strays: Strays) -> list[Finding]:
         """One for each request and pool: the last, since blocks are given up from the front."""
-        last = {stray[:2]: stray for strays in answer.strays for stray in strays()}
+        last = {stray[:2]: stray for stray in strays()}
         return [
             Finding(ticket, pool, column, block, self._owners_in(pool).of(block))
             for ticket, pool, column, block in last.values()
         ]
+
+
+def strays_in(answers: Numbers, tickets: Sequence[int] | Numbers) -> list[Stray]:
+    """A kernel's answers are by table first, and by request last."""
+    if answers.max() == SOUND:
+        return []
+    places = zip(*(answers != SOUND).nonzero(), strict=True)
+    return [(int(tickets[at[-1]]), int(at[0]), *unpack(int(answers[at]))) for at in places]

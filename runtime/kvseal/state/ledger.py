@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from kvseal.state.blocks import BlockLedger, Scrub
@@ -55,7 +55,8 @@ class Ledger:
         self._tickets: dict[int, Ticket] = {}
         self._barred: set[Owner] = set()
         self._tally = Tally()
-        self._plan = StepPlan(self.step)
+        self.plan = StepPlan(self.step)
+        """The next step's, to which a scheduler may add spans."""
         # The tickets that ended before each step in flight, and last those that have since.
         self._dismissed: deque[list[int]] = deque([[]])
 
@@ -69,7 +70,7 @@ class Ledger:
         owner.tickets += 1
         ticket = Ticket(next(self._numbers), request_id, owner)
         self._tickets[ticket.number] = ticket
-        self._plan.joined[request_id] = ticket.number, owner.number
+        self.plan.joined[request_id] = ticket.number, owner.number
         return ticket
 
     def abandon(self, ticket: Ticket, cause: Cause) -> None:
@@ -85,13 +86,9 @@ class Ledger:
         ticket.owner.tickets -= 1
         self._forget_if_done(ticket.owner)
         self._dismissed[-1].append(ticket.number)
-        self._plan.spans.pop(ticket.request_id, None)
-        if self._plan.joined.pop(ticket.request_id, None) is None:
-            self._plan.left.append(ticket.request_id)
-
-    def note_spans(self, spans: Mapping[str, tuple[int, ...]]) -> None:
-        """Add to the plan's spans. Ranks check by these, and not by lengths of their own."""
-        self._plan.spans.update(spans)
+        self.plan.spans.pop(ticket.request_id, None)
+        if self.plan.joined.pop(ticket.request_id, None) is None:
+            self.plan.left.append(ticket.request_id)
 
     def lease(self, ticket: Ticket) -> Lease:
         return Lease(ticket.owner.number, self.step)
@@ -143,12 +140,12 @@ class Ledger:
         return any(space.has_work for space in self.spaces.values())
 
     def close_step(self) -> StepPlan:
-        plan = self._plan
+        plan = self.plan
         for name, space in self.spaces.items():
             plan.changes[name] = space.close_step()
         self._dismissed.append([])
         self.step += 1
-        self._plan = StepPlan(self.step)
+        self.plan = StepPlan(self.step, {}, [], {}, {})
         return plan
 
     def confirm_step(self) -> None:

@@ -47,17 +47,17 @@ class DeviceOwners:
         self.whole = device.upload(np.concatenate([owners.by_block for owners in spaces]))
         parts = dict(zip(spaces, self.whole.split_with_sizes(sizes), strict=True))
         self.by_pool = [parts[owners] for owners in by_pool]
-        self._changes: dict[int, dict[int, int]] = {}
+        self._changes: list[tuple[int, dict[int, int]]] = []
         for owners, part in parts.items():
-            changes = self._changes[int(part.storage_offset())] = {}
+            changes: dict[int, int] = {}
+            self._changes.append((int(part.storage_offset()), changes))
             owners.listeners.append(changes.update)
 
     def take_changes(self) -> list[int]:
-        """The places in `whole` that are out of date, and then as many new owners."""
-        places: list[int] = []
-        owners: list[int] = []
-        for start, changes in self._changes.items():
-            places += map(start.__add__, changes) if start else changes
-            owners += changes.values()
+        """Each place in `whole` that is out of date, and its new owner."""
+        taken: list[int] = []
+        for start, changes in self._changes:
+            for block, owner in changes.items():
+                taken += start + block, owner
             changes.clear()
-        return places + owners
+        return taken

@@ -33,6 +33,7 @@ class StepPlan:
     """For each request whose blocks changed, a start and a stop in each pool's table.
 
     It uses no column from the stop on, and has a block in each one from the start up to there.
+    Ranks check by these, and not by lengths of their own.
     """
 
 

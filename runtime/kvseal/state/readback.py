@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from kvseal.state.device import Device, Event
 
@@ -11,23 +12,25 @@ log = logging.getLogger(__name__)
 
 # The thread keeps its one task for this long after a step. A task for each would cost 50 µs a step.
 LINGER_SECONDS = 0.1
+Answer = TypeVar("Answer")
 
 
-class Readback:
+class Readback(Generic[Answer]):
     """Confirming a step confirms all before it, so none is read after one that failed."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, read: Callable[[Answer], None]) -> None:
+        self._read_answer = read
         self._thread, self._stream = device.threads(1, "kvseal-guard"), device.side_stream()
-        self._unread: queue.SimpleQueue[tuple[int, Event, Callable[[], None]]] = queue.SimpleQueue()
+        self._unread: queue.SimpleQueue[tuple[int, Event, Answer]] = queue.SimpleQueue()
         self._lock, self._has_task = threading.Lock(), False
         self._progress, self._has_failed = threading.Condition(), False
         self._added = self._read = 0
 
-    def add(self, step: int, checked: Event, read: Callable[[], None]) -> None:
-        """Have `read` called on another thread and stream, once the event has passed."""
+    def add(self, step: int, checked: Event, answer: Answer) -> None:
+        """Have an answer read on another thread and stream, once the event has passed."""
         with self._lock:
             self._added = step
-            self._unread.put((step, checked, read))
+            self._unread.put((step, checked, answer))
             if not self._has_task:
                 self._has_task = True
                 self._thread.submit(self._read_while_busy)
@@ -49,13 +52,13 @@ class Readback:
                         self._has_task = False
                         return
 
-    def _read_one(self, step: int, checked: Event, read: Callable[[], None]) -> None:
+    def _read_one(self, step: int, checked: Event, answer: Answer) -> None:
         if self._has_failed:
             return
         try:
             checked.synchronize()
             with self._stream():
-                read()
+                self._read_answer(answer)
             self._read = step
         except Exception:
             # The supervisor only sees that the step is not confirmed, and stops the engine.

@@ -1,17 +1,13 @@
-"""Which request has each row of a rank's block tables, and what the scheduler says of it."""
+"""Which request has each row of block tables on the host, and what the scheduler says of it."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from kvseal.state.owners import Numbers
-from kvseal.state.plan import StepPlan
+from kvseal.state.rank_requests import GRAIN, NO_REQUEST, UNKNOWN, RankRequests, width_for
 
 Entry = tuple[int, int, int]  # its row, its column, and the owner that its block must have
-# The ticket and the owner of a row that no request has. No block is its own.
-NO_REQUEST = -1
-# The width that is checked grows by this much, and so does so seldom.
-GRAIN = 32
 
 
 class Rows:
@@ -40,7 +36,7 @@ class Rows:
                 appended.append((row, column, owners[row]))
             starts[row], stops[row] = start, stop
         if changed:
-            width = (max(stops) // GRAIN + 1) * GRAIN
+            width = width_for(max(stops))
             if not self.width // 2 < width <= self.width:
                 self.width = width
 
@@ -48,58 +44,40 @@ class Rows:
 class BatchRows:
     """The rows of all of a rank's tables. A step changes few, and only those are looked at."""
 
-    def __init__(self, tables: int, rows: int) -> None:
+    def __init__(self, requests: RankRequests, tables: int, rows: int) -> None:
         self.tickets, self._owners = np.full((2, rows), NO_REQUEST, dtype=np.int64)
-        self.in_use: Numbers = np.empty(0, dtype=np.int64)
-        """The rows that have a request."""
-        self.by_table = [Rows(self._owners) for _ in range(tables)]
-        self._no_spans = (0, 0) * tables
-        self._numbers: dict[str, tuple[int, int]] = {}
-        self._spans: dict[str, tuple[int, ...]] = {}
+        self._by_table = [Rows(self._owners) for _ in range(tables)]
+        self._requests = requests
         self._placed: dict[str, int] = {}
-        # Since the rows were last asked for:
-        self._came_or_went: set[str] = set()
-        self._grown: dict[str, tuple[int, ...]] = {}
-
-    def follow(self, plan: StepPlan) -> None:
-        if plan.left or plan.joined:
-            for request_id in (*plan.left, *plan.joined):
-                self._came_or_went.add(request_id)
-                for known in (self._numbers, self._spans, self._grown):
-                    known.pop(request_id, None)
-            self._numbers |= plan.joined
-        self._spans |= plan.spans
-        self._grown |= plan.spans
 
     def rows(self, placed: Mapping[str, int]) -> list[Rows]:
         """The facts of each table, given each request's row. They are good until the next call."""
-        spans = self._reassign(placed) if self._came_or_went or placed != self._placed else {}
+        requests = self._requests
+        spans = self._reassign(placed) if requests.came_or_went or placed != self._placed else {}
         reassigned = set(spans)
-        for request_id, span in self._grown.items():
+        for request_id, span in requests.grown.items():
             if request_id in placed:
                 spans[placed[request_id]] = span
-        self._grown.clear()
-        for index, rows in enumerate(self.by_table):
+        requests.grown.clear()
+        for index, rows in enumerate(self._by_table):
             rows.follow(spans, 2 * index, reassigned)
-        return self.by_table
+        return self._by_table
 
     def _reassign(self, placed: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
         """Returns the spans of each row that has another request now, or none."""
-        moved = self._placed.items() ^ placed.items()
+        requests, moved = self._requests, self._placed.items() ^ placed.items()
         spans: dict[int, tuple[int, ...]] = {}
         for _, row in moved:
             self.tickets[row] = self._owners[row] = NO_REQUEST
-            spans[row] = self._no_spans
-        for request_id in self._came_or_went.union(dict(moved)):
+            spans[row] = requests.no_spans
+        for request_id in requests.came_or_went.union(dict(moved)):
             if request_id in placed:
                 row = placed[request_id]
-                numbers = self._numbers.get(request_id, (NO_REQUEST, NO_REQUEST))
-                self.tickets[row], self._owners[row] = numbers
-                spans[row] = self._spans.get(request_id, self._no_spans)
+                self.tickets[row], self._owners[row] = requests.numbers.get(request_id, UNKNOWN)
+                spans[row] = requests.spans.get(request_id, requests.no_spans)
         self._placed = dict(placed)
-        self._came_or_went.clear()
-        self.in_use = np.fromiter(placed.values(), np.int64, len(placed))
+        requests.came_or_went.clear()
         height = max(placed.values(), default=-1) + 1
-        for rows in self.by_table:
+        for rows in self._by_table:
             rows.height = height
         return spans

@@ -13,9 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from kvseal.state.acks import AckSender
-from kvseal.state.guard import RankGuard, Stray
+from kvseal.state.guard import RankGuard, Stray, strays_in
 from kvseal.state.kernels import choice
-from kvseal.state.kernels.torch_checks import SlotTable
+from kvseal.state.kernels.torch_checks import Answers, SlotTable
 from kvseal.state.known_slots import KnownSlots
 from kvseal.state.owners import Numbers
 from kvseal.state.pools import Pool, PoolKind
@@ -58,6 +58,7 @@ class SlotGuard(RankGuard):
 
     def check(self, tickets: Numbers, owners: Numbers, used: Sequence[Slots]) -> None:
         """Point each foreign slot at the null block. The numbers are of each request."""
+        strays = None
         if len(tickets):
             if len({one.pool for one in used}) < len(self.specs):
                 raise ValueError("the step does not say what it uses of each pool")
@@ -65,8 +66,8 @@ class SlotGuard(RankGuard):
             tables = list(map(self._table, used))
             if not (self._known and all(map(self._known.are_sound, tables, facts))):
                 answers = self._checks.confine_slots(tables, facts)
-                self._found(functools.partial(self._strays, tickets.copy(), answers, tables))
-        self._checked()
+                strays = functools.partial(_strays, tickets.copy(), answers, tables)
+        self._checked(strays)
 
     def _table(self, used: Slots) -> SlotTable:
         size, mapping = self._sizes[used.pool], used.window.mapping if used.window else None
@@ -74,12 +75,13 @@ class SlotGuard(RankGuard):
             raise ValueError("the window's mapping is shorter than the pool that it maps")
         return SlotTable(used.table, used.rows, used.destinations, size, used.pool, mapping)
 
-    def _strays(self, tickets: Numbers, answers: Tensor, tables: list[SlotTable]) -> list[Stray]:
-        """Holding `tables` until now keeps another stream from being given their memory."""
-        return [
-            (ticket, tables[at].pool, 0, slot // tables[at].block_size)
-            for ticket, at, _, slot in self._read(tickets, answers)
-        ]
+
+def _strays(tickets: Numbers, answers: Answers, tables: list[SlotTable]) -> list[Stray]:
+    """Holding `tables` until now keeps another stream from being given their memory."""
+    return [
+        (ticket, tables[at].pool, 0, slot // tables[at].block_size)
+        for ticket, at, _, slot in strays_in(answers(), tickets)
+    ]
 
 
 def _facts(used: Slots, owners: Numbers) -> list[Numbers]:

@@ -50,6 +50,8 @@ class Supervisor:
         self.ledger = Ledger(spaces_of(pools), hooks.unindex, clock)
         self.turns = BoundaryRoundRobin()
         self.violated = False
+        self.per_boundary = False
+        """Whether a step may hold only the requests of the boundary whose turn it is."""
         self.followers: list[Callable[[PolicySnapshot], None]] = []
         """Other caches, which are given the policy whenever the ledger is, and at each tick."""
         self.staged: Callable[[], int] = lambda: 0
@@ -62,7 +64,7 @@ class Supervisor:
         # Each step's number, whether the engine computes it, and what the scheduler's check found.
         self._in_flight: deque[tuple[int, bool, list[Violation]]] = deque()
         self._saves: deque[Owner] = deque()
-        self._saves_ended = 0
+        self._saves_ended, self._logs_batches = 0, False
 
     # The policy
 
@@ -70,13 +72,10 @@ class Supervisor:
         """Apply the policy and the keyring. It is quick if they have not changed."""
         self._salts.follow(snapshot.ring)
         self.ledger.follow(snapshot)
+        self.per_boundary = snapshot.policy.batching == "PerBoundary"
+        self._logs_batches = bool(self._report) and log.isEnabledFor(logging.DEBUG)
         for follower in self.followers:
             follower(snapshot)
-
-    @property
-    def per_boundary(self) -> bool:
-        """Whether a step may hold only the requests of the boundary whose turn it is."""
-        return self.ledger.snapshot.policy.batching == "PerBoundary"
 
     def weight_of(self, tenant: str) -> int:
         """A tenant's share of a busy engine, by its label."""
@@ -158,8 +157,7 @@ class Supervisor:
             for ticket in (batch := list(batch)):
                 if ticket.boundary != self.turns.turn:
                     self._refuse(ticket, None, None)
-        debugging = self._report and log.isEnabledFor(logging.DEBUG)
-        if debugging and (digests := sorted({ticket.boundary for ticket in batch})):
+        if self._logs_batches and (digests := sorted({ticket.boundary for ticket in batch})):
             log.debug("batch %d: %s", self.ledger.step, " ".join(digests))
         violations, self._violations = self._violations, []
         self._in_flight.append((self.ledger.step, True, violations))

@@ -7,21 +7,55 @@ are litter that an earlier request left. A stray is one that the row's request w
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvseal.state.guard import Stray, Strays
 from kvseal.state.kernels.torch_checks import would_be_used
 from kvseal.state.owners import Owners
 from kvseal.state.pools import NULL_BLOCK
-from kvseal.state.rows import Entry, Rows
+from kvseal.state.rank_requests import RankRequests
+from kvseal.state.rows import BatchRows, Entry, Rows
 
 # A row with no more blocks is quicker to go through than NumPy is to start, with cold caches.
 SHORT = 64
 # A stray's row, column and block.
 At = tuple[int, int, int]
+
+
+class Table(NamedTuple):
+    """A block table of int32, a row for each request, and how long the rank takes each to be."""
+
+    blocks: torch.Tensor
+    lengths: NDArray[np.int32]
+
+
+class HostTables:
+    def __init__(self, by_pool: Sequence[Owners], requests: RankRequests, rows: int) -> None:
+        self._checks = list(map(HostCheck, by_pool))
+        self._batch = BatchRows(requests, len(by_pool), rows)
+
+    def confine(self, placed: Mapping[str, int], tables: Sequence[Table]) -> Strays | None:
+        """`placed` gives each request's row."""
+        strays: list[Stray] = []
+        for pool, rows in enumerate(self._batch.rows(placed)):
+            blocks, lengths = tables[pool]
+            found = self._checks[pool].confine(blocks, rows) + _cut_short(lengths, rows)
+            for row, at, block in found:
+                strays.append((int(self._batch.tickets[row]), pool, at, block))
+        return strays.copy if strays else None
+
+
+def _cut_short(lengths: NDArray[np.int32], rows: Rows) -> list[At]:
+    """The rows that the rank takes to end early. Its kernels may find old ids past that end."""
+    if lengths.tobytes() == rows.stops.tobytes():
+        return []
+    short = (lengths < rows.stops).nonzero()[0].tolist()
+    return [(row, int(rows.stops[row]) - 1, NULL_BLOCK) for row in short]
 
 
 class HostCheck:

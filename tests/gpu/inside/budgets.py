@@ -11,7 +11,8 @@ from kvseal.state.kernels import triton_checks
 from kvseal.state.plan import BlockChanges, StepPlan
 from kvseal.state.pools import Pool
 from kvseal.state.slot_guard import SlotGuard, Slots, Window
-from kvseal.state.table_guard import Table, TableGuard
+from kvseal.state.table_guard import TableGuard
+from kvseal.state.tables import Table
 from tests.gpu.simulated import SimulatedGpu
 from tests.state import rig
 
@@ -87,7 +88,7 @@ class TestADecodeStep:
     def test_it_takes_two_launches_to_check_and_one_to_zero_and_no_wait(self, gpu, guard):
         for shape in ({}, {"layers": 12, "pools": 3}):
             counts = spent(gpu, guard, **shape)
-            assert counts == {"launches": 3, "uploads": 2, "bytes": counts["bytes"]}
+            assert counts == {"launches": 3, "copies": 2, "bytes": counts["bytes"]}
 
     def test_the_audit_takes_one_more(self, gpu, guard):
         counts = spent(gpu, guard, audit=True, layers=12)

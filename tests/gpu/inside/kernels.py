@@ -146,8 +146,8 @@ def test_a_kernel_that_leaves_the_device_unusable_stops_the_start(gpu):
 
 
 def test_a_table_of_an_unusual_type_is_left_to_torch(gpu):
-    owners, facts = Owners(BLOCKS), np.array([[[0], [1], [0], [2]]])
+    owners, facts = Owners(BLOCKS), np.array([[0, 1, 0, 2]])
     checks, table = triton_checks.Checks([owners], gpu), gpu.upload([[3, 4]])
     owners.follow(BlockChanges(grants={3: 1}), 1)
-    [[answer]] = checks.confine_blocks([BlockTable(table, 2)], facts).tolist()
+    [[answer]] = checks.prepare_blocks([BlockTable(table, 2)], facts).launch()().tolist()
     assert (unpack(answer), table.tolist()) == ((1, 4), [[3, 0]])

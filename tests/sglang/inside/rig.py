@@ -53,6 +53,8 @@ def after_prompt(offset):
 # Each with what an architecture must have for it, and with when and how an id is planted there.
 PLACES = {
     "the state that it starts from": ("recurs", EXTEND, in_batch("mamba_cow_src_indices")),
+    "where that state is copied to": ("recurs", EXTEND, in_batch("mamba_cow_dst_indices")),
+    "the slot that is cleared": ("recurs", EXTEND, in_batch("mamba_clear_indices")),
     "its working slot": ("recurs", EXTEND, in_table("req_index_to_mamba_index_mapping")),
     "its checkpoints' slots": (
         "recurs",
@@ -153,6 +155,8 @@ class Kind(Core):
         self.run("victim", theirs := tokens(self.grain + 3), "victim")
         self.run("earlier", own := tokens(70 if "far edge" in place else self.grain + 3))
         slot = self.slot_of(theirs[0])
+        if "cleared" in place:  # as it is for a request with no hit
+            own = tokens(3)
         if needs == "recurs":
             states = self.tensors["recurrent"][0].flatten(1)[:, 0]
             slot, own = (

@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu import block_table, buffer_utils, input_batch, model_run
 from vllm.v1.worker.gpu.model_states import mamba_hybrid
 
 from kvseal.engines.vllm import worker
+from kvseal.state.device_tables import DeviceCheck
 from kvseal.state.kernels import choice
 from tests.gpu.simulated import SimulatedGpu
 from tests.vllm.inside import core
@@ -208,7 +209,7 @@ def test_with_the_hooks_it_does_not_and_that_request_alone_is_stopped(gpu):
     guard = engine.worker._kvseal.guard
     assert all(
         "triton" in type(one).__module__
-        for one in (guard._on_device.checks, guard.scrubbers["kv"]._zeroer)
+        for one in (guard._check.checks, guard.scrubbers["kv"]._zeroer)
     )
 
     assert engine.holding(SECRET[:1])
@@ -223,10 +224,11 @@ def test_a_decode_step_that_takes_and_zeroes_a_block_keeps_to_its_budget(gpu):
     engine.add("decoding", OTHER[:BLOCK], max_tokens=3)
     engine.step()
     assert engine.holding(SECRET)
-    with gpu.watched() as counts:
+    afresh = mock.patch.object(DeviceCheck, "_prepare", side_effect=AssertionError)
+    with gpu.watched() as counts, afresh:
         engine.step()
-    assert counts == {"launches": 3, "uploads": 2, "bytes": counts["bytes"]}
-    assert counts["bytes"] < 200  # of a table that has 1,024 rows
+    assert counts == {"launches": 3, "copies": 2, "bytes": counts["bytes"]}
+    assert counts["bytes"] < 300  # of a table that has 1,024 rows
     assert not engine.holding(SECRET)
     engine.drain()
     assert engine.tokens["decoding"] == [RIGHT] * 3
@@ -247,7 +249,7 @@ def test_recurrent_states_and_the_connector_follow_only_tables_that_have_been_ch
         initialize = mamba_hybrid.MambaHybridModelState.initialize_kv_cache
         initialize(state, mock.MagicMock(), runner.block_tables)
     [table] = state._mamba_ctx.initialize_from_forward_context.call_args.args[3]
-    assert table is worker._read_v2(runner)[1][0].blocks
+    assert table is worker._ReadV2()(runner)[1][0].blocks
 
 
 def test_a_block_that_the_runner_copies_is_one_that_is_scrubbed_by_the_same_id(gpu):

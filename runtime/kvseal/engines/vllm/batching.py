@@ -32,23 +32,25 @@ class Batching:
         # The last step's tokens, by request and by tenant, if it was charged.
         self._charged: tuple[Mapping[str, int], Mapping[str, int]] = {}, {}
 
-    def schedule(self, schedule: Callable[[], Any]) -> Any:
+    def schedule(self, schedule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Have vLLM choose a step, from the requests whose turn it is."""
         scheduler, fair = self._scheduler, self._fair
-        queued = bool(scheduler.waiting or scheduler.kv_holding_waiting)
+        # The queues' own lengths are slow to ask for.
+        has_others = len(scheduler.requests) > len(scheduler.running)
+        queued = has_others and bool(scheduler.waiting or scheduler.kv_holding_waiting)
         busy = self._step_was_full or (queued and not self._all_can_start())
         if busy or fair.busy:
             waiting = itertools.chain(scheduler.kv_holding_waiting, scheduler.waiting)
             fair.begin(waiting, scheduler.running, busy=busy)
         if not (fair.contended or self._supervisor.per_boundary):
-            output = schedule()
+            output = schedule(*args, **kwargs)
         else:
             with self._in_turn():
                 held_back = self._share_fairly() if fair.contended else []
                 if self._supervisor.per_boundary:
                     held_back += itertools.filterfalse(self._has_the_turn, scheduler.running)
                 with self._passing_over(held_back):
-                    output = schedule()
+                    output = schedule(*args, **kwargs)
             self._yield_adapters = set()
         if fair.contended:
             self._charge(output)
@@ -56,7 +58,8 @@ class Batching:
             self._charged = {}, {}
         self._spare_tokens = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
         self._step_was_full = self._spare_tokens <= 0
-        self._left_waiting = bool(scheduler.waiting)
+        has_others = len(scheduler.requests) > len(scheduler.running)
+        self._left_waiting = has_others and bool(scheduler.waiting)
         return output
 
     def may_start(self, request: Request, is_ready: Callable[[Request], bool]) -> bool:

@@ -4,7 +4,6 @@ Every request passes through here, from any front end. Nothing that a request do
 because that would stop the engine for every tenant.
 """
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -124,7 +123,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         self._end_tickets()
         side_caches.drop_unused_media(self.encoder_cache_manager)
         supervisor, tickets = self.supervisor, self._tickets
-        output = self._batching.schedule(functools.partial(super().schedule, *args, **kwargs))
+        output = self._batching.schedule(super().schedule, args, kwargs)
         self._tracker.check(output)
         for name in output.preempted_req_ids or ():
             if ticket := tickets.get(name):
@@ -144,7 +143,7 @@ class SealedScheduler(Scheduler):  # type: ignore[misc]
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> dict[int, EngineCoreOutputs]:
         try:
-            self.supervisor.confirm_step(functools.partial(_computed_before, scheduler_output))
+            self.supervisor.confirm_step(lambda ticket: _computed_before(scheduler_output, ticket))
         except KvsealError as error:
             fatal.record(error)
             raise

@@ -1,7 +1,6 @@
 """Tells the supervisor what vLLM does with its blocks, and does what the supervisor asks."""
 
 import itertools
-import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -23,7 +22,6 @@ KINDS = {
     "MambaManager": PoolKind.CHECKPOINT,
 }
 FAR = 1 << 30
-_id_of = operator.attrgetter("block_id")
 
 
 class PoolTracker:
@@ -44,8 +42,7 @@ class PoolTracker:
                 "a hit that ends inside a block (--prefix-match-unit, --mamba-block-size) is "
                 "refused for Mamba or linear attention: it copies a state to a block in no table"
             )
-        # Blocks at the end of a recurrent layer's table for the states after each draft token.
-        self._spare = [getattr(group, "num_speculative_blocks", 0) for group in self._groups]
+        self._tables = list(map(_table, itertools.count(), self._groups, pools))
         findings = len(pools) * config.scheduler_config.max_num_seqs
         acks = replica.acks(
             config.parallel_config.world_size, config.max_concurrent_batches + 2, findings
@@ -56,7 +53,7 @@ class PoolTracker:
         self.supervisor = Supervisor(self, pools, acks, revision=revision, hit_tokens=hit)
         self.tickets: dict[str, Ticket] = {}
         self.ended_in_error: list[Any] = []
-        self._fresh: list[Any] = []  # taken from the pool since the ledger was last told
+        self._fresh: list[int] = []  # taken from the pool since the ledger was last told
         self.checkpoints = DetachedCheckpoints(manager, self._claim, config.max_concurrent_batches)
         if pools:
             self._blocks = self.supervisor.ledger.spaces[SPACE]
@@ -68,24 +65,27 @@ class PoolTracker:
         """Claim each block that this step adds to a request's table, copies, or loads."""
         self._report_fresh()
         supervisor, tickets, cached = self.supervisor, self.tickets, output.scheduled_cached_reqs
-        grown = [(new.req_id, new.block_ids) for new in output.scheduled_new_reqs]
-        added_to = itertools.compress(cached.req_ids, cached.new_block_ids)
-        grown += zip(added_to, filter(None, cached.new_block_ids), strict=True)
-        claims, overlaid = [], len(self._groups) > 1
-        spans: dict[str, tuple[int, ...]] = {}
-        for index, (group, pool) in enumerate(zip(self._groups, supervisor.pools, strict=True)):
-            held, is_prefix = group.req_to_blocks, pool.kind is PoolKind.PREFIX
-            for request_id, added in grown:
-                claims.append((ticket := tickets[request_id], added[index]))
-                if overlaid and ticket.owner.is_reserved:
-                    self._blocks.note_pool(added[index], index)
+        grown, added = [], cached.new_block_ids
+        for new in output.scheduled_new_reqs:
+            grown.append((new.req_id, new.block_ids))
+        # By place, so that the ids of the many that have no new block are never touched.
+        for at in itertools.compress(range(len(added)), added):
+            grown.append((cached.req_ids[at], added[at]))
+        claims, ledger = [], supervisor.ledger
+        for request_id, by_group in grown:
+            ticket = tickets[request_id]
+            span: tuple[int, ...] = ()
+            for index, held, pool, spare in self._tables:
+                claims.append((ticket, by_group[index]))
                 stop = len(held[request_id])
-                span = (0 if is_prefix else pool.span(stop - self._spare[index])[0], stop)
-                spans[request_id] = spans[request_id] + span if index else span
+                span += pool.span(stop - spare)[0] if pool else 0, stop
+            ledger.plan.spans[request_id] = span
+            if len(by_group) > 1 and ticket.owner.is_reserved:
+                for index, blocks in enumerate(by_group):
+                    self._blocks.note_pool(blocks, index)
         for load in getattr(output.kv_connector_metadata, "loads", ()):
             claims.append((tickets[load.request_id], load.blocks))
         if claims:
-            supervisor.ledger.note_spans(spans)
             supervisor.claim(SPACE, claims)
         if copies := output.kv_cache_block_copies:
             allowed = [copy for copy in copies if supervisor.may_copy(SPACE, copy[0], copy[1])]
@@ -127,7 +127,8 @@ class PoolTracker:
 
     def _taken(self, take: Callable[[int], Any], num_blocks: int) -> Any:
         blocks = take(num_blocks)
-        self._fresh += blocks
+        for block in blocks:
+            self._fresh.append(block.block_id)
         return blocks
 
     def _touched(self, touch: Callable[[Any], None], blocks: Sequence[Any]) -> None:
@@ -150,7 +151,16 @@ class PoolTracker:
         """Tell the ledger of all the blocks that were taken one by one, before anything else."""
         if fresh := self._fresh:
             self._fresh = []
-            self._blocks.allocate(map(_id_of, fresh))
+            self._blocks.allocate(fresh)
+
+
+def _table(index: int, group: Any, pool: PoolSpec) -> tuple[int, Any, PoolSpec | None, int]:
+    """A group's index, its requests' blocks, its pool if that gives blocks up, and its spare ones.
+
+    Those end a recurrent layer's table, and are for the states after each draft token.
+    """
+    spare = getattr(group, "num_speculative_blocks", 0)
+    return index, group.req_to_blocks, None if pool.kind is PoolKind.PREFIX else pool, spare
 
 
 def _spec(name: str, group: Any, space: IdSpace) -> PoolSpec:

@@ -35,7 +35,7 @@ class Hooks:
     def __init__(self, worker: Any, acks: RankAcks, specs: Sequence[PoolSpec]) -> None:
         self._runner = runner = worker.model_runner
         patches, prepare, self._read = (
-            (RUNNER_V2, "prepare_attn", _read_v2)
+            (RUNNER_V2, "prepare_attn", _ReadV2())
             if hasattr(runner, "req_states")
             else (RUNNER_V1, "_prepare_inputs", _read_v1)
         )
@@ -89,14 +89,24 @@ def _read_v1(runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
     return batch.req_id_to_index, [Table(t.block_table.cpu, t.num_blocks_per_row) for t in tables]
 
 
-def _read_v2(runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
-    """The newer one's, which are on the device alone. Both its reads and its writes follow them."""
-    tables = runner.block_tables
-    lengths = np.asarray(getattr(tables.num_blocks, "np", tables.num_blocks))
-    return runner.req_states.req_id_to_index, [
-        Table(getattr(table, "gpu", table), length)
-        for table, length in zip(tables.block_tables, lengths, strict=True)
-    ]
+class _ReadV2:
+    """The newer one's, which are on the device alone. Both its reads and its writes follow them.
+
+    The check is quick if it is given the very tables that it had in the last step.
+    """
+
+    def __init__(self) -> None:
+        self._sources: list[Any] = []
+        self._tables: list[Table] = []
+
+    def __call__(self, runner: Any) -> tuple[Mapping[str, int], Sequence[Table]]:
+        tables = runner.block_tables
+        sources = [getattr(tables.num_blocks, "np", tables.num_blocks)]
+        sources += [getattr(table, "gpu", table) for table in tables.block_tables]
+        if [*map(id, sources)] != [*map(id, self._sources)]:
+            lengths, *blocks = self._sources = sources
+            self._tables = [Table(*pair) for pair in zip(blocks, np.asarray(lengths), strict=True)]
+        return runner.req_states.req_id_to_index, self._tables
 
 
 def _pools(runner: Any, specs: Sequence[PoolSpec]) -> list[Pool]:

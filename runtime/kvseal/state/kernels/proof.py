@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvseal.core.errors import KvsealError
-from kvseal.state.device import Device
+from kvseal.state.device import Device, Numbers
 from kvseal.state.kernels.torch_blocks import Copier, Zeroer
 from kvseal.state.kernels.torch_checks import BlockTable, Checks, SlotTable
 from kvseal.state.owners import Owners
@@ -65,7 +65,7 @@ def prove_checks(make: MakeChecks, device: Device, seed: int = 0, columns: int =
                 owners.follow(BlockChanges(grants=dict(enumerate(grants.tolist(), start=1))), 1)
             results.append(run(checks, _Tables(by_pool, device, chance, columns)))
         device.synchronize()
-        _require(all(map(torch.equal, *results)), f"the check of {name}")
+        _require(all(map(np.array_equal, *results)), f"the check of {name}")
 
 
 def _require(holds: bool, what: str) -> None:
@@ -151,14 +151,14 @@ class _Tables:
         return slots
 
 
-def _on_blocks(checks: Checks, made: _Tables) -> list[Tensor]:
+def _on_blocks(checks: Checks, made: _Tables) -> list[Numbers]:
     entries = [made.device.upload(made.entries(pool, 1)).int() for pool in (0, 1)]
-    facts = np.array([[made.rows, made.owners, *made.spans()] for _ in entries])
-    answers = checks.confine_blocks([BlockTable(one, made.columns) for one in entries], facts)
-    return [answers, *entries]
+    facts = np.column_stack([made.rows, made.owners, *made.spans(), *made.spans()])
+    check = checks.prepare_blocks([BlockTable(one, made.columns) for one in entries], facts)
+    return [check.launch()(), *map(made.device.download, entries)]
 
 
-def _on_slots(checks: Checks, made: _Tables) -> list[Tensor]:
+def _on_slots(checks: Checks, made: _Tables) -> list[Numbers]:
     tables, facts, upload = [], [], made.device.upload
     for pool, (size, dtype) in enumerate([(6, torch.int32), (1, torch.int64)]):
         counts, written = made.spans()[1], made.entries(pool, size)[made.rows]
@@ -170,7 +170,7 @@ def _on_slots(checks: Checks, made: _Tables) -> list[Tensor]:
         tables.append(SlotTable(entries, upload(rows), upload(slots), size, pool))
         facts.append([made.owners, *made.spans(), counts.cumsum() - counts, counts.cumsum()])
     tables.append(tables[0]._replace(pool=1, mapping=(mapping := upload(made.mapping(6)))))
-    answers = checks.confine_slots(tables, np.array([*facts, facts[0]]))
+    answers = checks.confine_slots(tables, np.array([*facts, facts[0]]))()
     # Rows share slots, so one may find the null that another has just put in the mapping.
-    columns = answers[2] >> 32
-    return [answers[:2], columns, mapping, *(tensor for table in tables for tensor in table[:3])]
+    columns, changed = answers[2] >> 32, (tensor for table in tables for tensor in table[:3])
+    return [answers[:2], columns, *map(made.device.download, (mapping, *changed))]

@@ -4,6 +4,7 @@ A check's answer stays on the device, so nothing here waits. It is one number fo
 `SOUND`, or a stray entry, which `unpack` reads.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ NO_SUCH_ROW = -INT32.min
 MOST_SLOTS = 1 << 22
 # So few take a GPU less time than it takes to ask for them apart.
 FEW_SLOTS = 1 << 20
+
+# On a GPU, the call waits for them. It is made only once.
+Answers = Callable[[], Numbers]
 
 
 class BlockTable(NamedTuple):
@@ -52,34 +56,27 @@ class BlockCheck(NamedTuple):
 
     facts: Numbers
     """They may be changed in between."""
-    launch: Callable[[], Tensor]
-
-    def answers(self, launched: Tensor) -> Tensor:
-        pools, _, requests = self.facts.shape
-        return launched.view(-1)[launched.numel() - pools * requests :].view(pools, requests)
+    launch: Callable[[], Answers]
 
 
 class Checks:
     def __init__(self, by_pool: Sequence[Owners], device: Device) -> None:
         self.device, self.owners = device, DeviceOwners(by_pool, device)
 
-    def confine_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> Tensor:
-        """Answers, for each pool and request, with the last entry that it would have used.
-
-        For each pool, `facts` has the requests' rows, owners, starts and stops.
-        """
-        check = self.prepare_blocks(tables, facts)
-        return check.answers(check.launch())
-
     def prepare_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> BlockCheck:
-        def launch() -> Tensor:
-            changes, on_device, answers = self._upload(facts, facts[:, 0].shape)
+        """It answers, for each table and request, with the last stray that it would have used.
+
+        For each request, `facts` has its row, its owner, and a start and a stop in each table.
+        """
+
+        def launch() -> Answers:
+            changes, on_device, answers = self._upload(facts, (len(tables), len(facts)))
             self.device.launch(self._confine_blocks, changes, tables, on_device, answers)
-            return answers
+            return functools.partial(self.device.download, answers)
 
         return BlockCheck(facts, launch)
 
-    def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
+    def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Answers:
         """Answers, for each table, with the first stray in each row, and then in its new tokens.
 
         For each table, `facts` has the requests' owners, the starts and stops of what they use in
@@ -87,21 +84,22 @@ class Checks:
         """
         changes, on_device, answers = self._upload(facts, facts[:, :2].shape)
         self.device.launch(self._confine_slots, changes, tables, facts, on_device, answers)
-        return answers
+        return functools.partial(self.device.download, answers)
 
     def _upload(self, facts: Numbers, answers: tuple[int, ...]) -> Iterator[Tensor]:
         return map(self.device.upload, (self.owners.take_changes(), facts, np.full(answers, SOUND)))
 
     def _follow(self, changes: Tensor) -> None:
-        self.owners.whole.index_copy_(0, *changes.view(2, len(changes) // 2))
+        self.owners.whole.index_copy_(0, *changes.view(len(changes) // 2, 2).unbind(1))
 
     @torch.inference_mode()
     def _confine_blocks(
         self, changes: Tensor, tables: Sequence[BlockTable], facts: Tensor, answers: Tensor
     ) -> None:
         self._follow(changes)
+        rows, owners = facts[:, 0], facts[:, 1:2]
         for pool, (entries, width) in enumerate(tables):
-            rows, (owners, starts, stops) = facts[pool, 0], facts[pool, 1:, :, None]
+            starts, stops = facts[:, 2 + 2 * pool, None], facts[:, 3 + 2 * pool, None]
             blocks, columns = entries[rows, :width], torch.arange(width, device=entries.device)
             foreign = _owners_of(blocks, self.owners.by_pool[pool]) != owners
             entries[rows, :width] = blocks.masked_fill(foreign, NULL_BLOCK)

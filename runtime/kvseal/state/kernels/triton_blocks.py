@@ -4,6 +4,7 @@ A program takes one tile of one block's pieces. No kernel is compiled anew for a
 address, so the code that passed the proof is the code that serves.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,19 +15,22 @@ from torch import Tensor
 from kvseal.state.device import Device
 from kvseal.state.kernels import torch_blocks
 from kvseal.state.kernels.pieces import pieces_of
+from kvseal.state.uploads import Uploads
 
 
 class Zeroer(torch_blocks.Zeroer):
     def __init__(self, views: Sequence[Tensor], device: Device) -> None:
         super().__init__(views, device)
-        self._tiles = _Tiles(views, device)
+        self._tiles, self._uploads = _Tiles(views, device), Uploads(device)
 
     def zero(self, blocks: Sequence[int]) -> None:
-        self._tiles.launch(zero_blocks, blocks)
+        upload = self._uploads.upload(array("q", blocks))
+        self._tiles.launch(zero_blocks, blocks, upload.on_device)
+        upload.release(self.device.mark())
 
     def holds_data(self, blocks: Sequence[int]) -> Tensor:
         flags = self.device.upload([0] * len(blocks))
-        self._tiles.launch(find_data, blocks, flags)
+        self._tiles.launch(find_data, blocks, self.device.upload(blocks), flags)
         return flags
 
 
@@ -44,7 +48,8 @@ class Copier(torch_blocks.Copier):
     def _copy(self, kernel: Any, blocks: Sequence[int], rows: Tensor) -> None:
         if rows.shape != (len(blocks), self.block_bytes) or not rows.is_contiguous():
             raise ValueError(f"{len(blocks)} blocks do not fit rows of {list(rows.shape)}")
-        self._tiles.launch(kernel, blocks, rows, self.block_bytes // self._tiles.unit)
+        row_units = self.block_bytes // self._tiles.unit
+        self._tiles.launch(kernel, blocks, self.device.upload(blocks), rows, row_units)
 
 
 class _Tiles:
@@ -54,11 +59,11 @@ class _Tiles:
         self._table, self._tiles, self.unit = device.upload(pieces.table), pieces.tiles, pieces.unit
         self._shape = pieces.unit, pieces.height, pieces.width
 
-    def launch(self, kernel: Any, blocks: Sequence[int], *more: object) -> None:
+    def launch(self, kernel: Any, blocks: Sequence[int], uploaded: Tensor, *more: object) -> None:
         # A kernel works with bare addresses, and would go wherever such an id led it.
         if min(blocks) < 0 or max(blocks) >= self._blocks:
             raise IndexError(f"a block is outside the pool of {self._blocks}")
-        where = self._table, self._tiles, self._device.upload(blocks)
+        where = self._table, self._tiles, uploaded
         self._device.launch(kernel[len(blocks) * self._tiles,], *where, *more, *self._shape)
 
 

@@ -4,12 +4,13 @@ The first launch brings the owners up to date. In the second, a program takes on
 one table. All that they are told is in one array, addresses included, so no kernel is compiled anew
 after the proof:
 
-    the owners' changes | a header for each table | the facts | the answers
+    a header for each table | the facts | the answers | the owners' changes
 """
 
 import functools
+import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,24 +19,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvseal.state.device import Numbers
+from kvseal.state.device import Device, Numbers
 from kvseal.state.kernels import torch_checks
-from kvseal.state.kernels.torch_checks import SOUND, BlockCheck, BlockTable, SlotTable
+from kvseal.state.kernels.torch_checks import SOUND, Answers, BlockCheck, BlockTable, SlotTable
+from kvseal.state.owners import Owners
+from kvseal.state.uploads import Uploads
 
 TILE, WARPS = tl.constexpr(2048), 8
 NONE = tl.constexpr((1 << 63) - 1)
 NO_SUCH_ROW = tl.constexpr(torch_checks.NO_SUCH_ROW)
-ARGUMENTS = ["work", "start", "requests", "pools"]
+ARGUMENTS = ["work", "requests", "pools"]
 
 
 class Checks(torch_checks.Checks):
+    def __init__(self, by_pool: Sequence[Owners], device: Device) -> None:
+        super().__init__(by_pool, device)
+        self._uploads = Uploads(device)
+
     def prepare_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> BlockCheck:
         if not all(self._is_plain(table.entries, torch.int32) for table in tables):
             return super().prepare_blocks(tables, facts)
         headers = [(*self._header(at, one.entries), one.width) for at, one in enumerate(tables)]
-        return BlockCheck(*self._prepare(confine_blocks, headers, facts, facts[:, 0].size))
+        return self._prepare(confine_blocks, headers, facts, (len(tables), len(facts)))
 
-    def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Tensor:
+    def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Answers:
         headers = []
         for entries, rows, destinations, size, pool, mapping in tables:
             is_wide = entries.dtype is torch.int64
@@ -47,9 +54,7 @@ class Checks(torch_checks.Checks):
             source, through = (pool, 0) if mapping is None else (0, mapping.data_ptr())
             more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide, through
             headers.append((*self._header(source, entries), *more, *self._owners_at(pool)))
-        answers = facts[:, :2]
-        _, launch = self._prepare(confine_slots, headers, facts, answers.size)
-        return launch()[-answers.size :].view(answers.shape)
+        return self._prepare(confine_slots, headers, facts, facts[:, :2].shape).launch()
 
     def _is_plain(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         """Whether a kernel may be given its bare address. Any other tensor is left to torch."""
@@ -65,44 +70,47 @@ class Checks(torch_checks.Checks):
         return by_block.data_ptr(), by_block.numel()
 
     def _prepare(
-        self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, answers: int
-    ) -> tuple[Numbers, Callable[[], Tensor]]:
-        """The facts as the kernel will be told them, and what launches it."""
-        (pools, _, requests), told = facts.shape, array("q", sum(headers, ()))
-        start = len(told)
+        self, kernel: Any, headers: list[tuple[int, ...]], facts: Numbers, answers: tuple[int, ...]
+    ) -> BlockCheck:
+        """`answers` is their shape, with the tables first and the requests last."""
+        pools, requests, told = answers[0], answers[-1], array("q", sum(headers, ()))
+        facts_at = len(told)
         told.frombytes(facts.astype(np.int64, copy=False).tobytes())
-        told += array("q", [SOUND]) * answers
-        check = functools.partial(kernel[requests, pools], num_warps=WARPS)
+        answers_at = len(told)
+        told += array("q", [SOUND]) * math.prod(answers)
+        changes_at, check = len(told), functools.partial(kernel[requests, pools], num_warps=WARPS)
         assign_few, tile, device, owners = assign[(1,)], TILE.value, self.device, self.owners
 
-        def launch() -> Tensor:
+        def launch() -> Answers:
             changes = owners.take_changes()
-            work = device.upload(array("q", changes) + told)
+            work = self._uploads.upload(told, changes)
             if count := len(changes) // 2:
                 assign_all = assign_few if count <= tile else assign[(-(-count // tile),)]
-                device.launch(assign_all, owners.whole, work, count)
-            device.launch(check, work, len(changes), requests, pools)
-            return work
+                device.launch(assign_all, owners.whole, work.on_device, changes_at, count)
+            device.launch(check, work.on_device, requests, pools)
+            return lambda: work.download(answers_at, changes_at).reshape(answers)
 
-        return np.frombuffer(told, np.int64, facts.size, 8 * start).reshape(facts.shape), launch
+        in_place = np.frombuffer(told, np.int64, facts.size, 8 * facts_at)
+        return BlockCheck(in_place.reshape(facts.shape), launch)
 
 
-@triton.jit(do_not_specialize=["owners", "changes", "count"])
-def assign(owners, changes, count):
+@triton.jit(do_not_specialize=["owners", "work", "start", "count"])
+def assign(owners, work, start, count):
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    places = tl.load(changes + at, mask=at < count, other=0)
-    tl.store(owners + places, tl.load(changes + count + at, mask=at < count), mask=at < count)
+    change, inside = work + start + 2 * at, at < count
+    places = tl.load(change, mask=inside, other=0)
+    tl.store(owners + places, tl.load(change + 1, mask=inside), mask=inside)
 
 
 @triton.jit(do_not_specialize=ARGUMENTS)
-def confine_blocks(work, start, requests, pools):
+def confine_blocks(work, requests, pools):
     request, pool = tl.program_id(0), tl.program_id(1)
-    header = work + start + 5 * pool
-    facts = work + start + 5 * pools + 4 * requests * pool + request
-    answer = work + start + (5 + 4 * requests) * pools + requests * pool + request
+    header, each = work + 5 * pool, 2 + 2 * pools
+    facts = work + 5 * pools + each * request
+    answer = work + 5 * pools + each * requests + requests * pool + request
     row, width = _row(header, tl.load(facts), tl.int32), tl.load(header + 4).to(tl.int32)
-    owner = tl.load(facts + requests)
-    first, stop = tl.load(facts + 2 * requests), tl.load(facts + 3 * requests)
+    owner = tl.load(facts + 1)
+    first, stop = tl.load(facts + 2 + 2 * pool), tl.load(facts + 3 + 2 * pool)
     last, done = tl.full((TILE,), -1, tl.int64), 0
     while done < width:
         columns = done + tl.arange(0, TILE)
@@ -117,11 +125,11 @@ def confine_blocks(work, start, requests, pools):
 
 
 @triton.jit(do_not_specialize=ARGUMENTS)
-def confine_slots(work, start, requests, pools):
+def confine_slots(work, requests, pools):
     request, pool = tl.program_id(0), tl.program_id(1)
-    header = work + start + 12 * pool
-    facts = work + start + 12 * pools + 5 * requests * pool + request
-    answer = work + start + (12 + 5 * requests) * pools + 2 * requests * pool + request
+    header = work + 12 * pool
+    facts = work + 12 * pools + 5 * requests * pool + request
+    answer = work + (12 + 5 * requests) * pools + 2 * requests * pool + request
     owner, size = tl.load(facts), tl.load(header + 5).to(tl.int32)
 
     number = tl.load(tl.load(header + 6).to(tl.pointer_type(tl.int64)) + request)
