@@ -1,4 +1,5 @@
-// Verifies kvseal's binders with nothing but the binder keys. docs/formats.md gives the format.
+// Verifies kvseal's binders with nothing but the binder keys. Whoever holds those can also make
+// binders, so keep them on servers. runtime/kvseal/core/binder.py gives the format.
 //
 //   kvseal keys binder keyring.json > binder-keys.json
 //   node verify.ts binder-keys.json < binders.txt        (Node 24; one binder a line)

@@ -1,4 +1,4 @@
-"""docs/formats.md, implemented a second time. It imports nothing from kvseal."""
+"""The formats that kvseal.core describes, implemented again. It imports nothing from kvseal."""
 
 import base64
 import hashlib

@@ -67,9 +67,9 @@ def test_coreutils_give_the_same_hashes(model):
 
 
 @pytest.mark.engine
-def test_the_formats_page_gives_a_models_hash_in_a_folder_of_links_like_the_hubs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
-    recipe = re.search(r"```sh\n(.*)\n", page)[1]
+def test_the_manual_gives_a_models_hash_in_a_folder_of_links_like_the_hubs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    recipe = re.search(r"```sh\n(sha256sum config.*)\n", page)[1]
     folder = write(tmp_path, {"generation_config.json": "{}"})
     for file in tiny_model().iterdir():
         if not (link := folder / file.name).exists():

@@ -1,4 +1,20 @@
-"""Where an entry lives: everything that determines it, and the store key that follows."""
+"""Where an entry lives: everything that determines it, and the store key that follows.
+
+The 1, `generation`, `bucket` and `step` are integers, and `prompt` and `extra` are bytes:
+
+    address = hash(K("entry"), 1, prefix, hex(label), generation, bucket, hex(boundary),
+                   model, weights, tokenizer, revision, region, zone, prompt, step, extra)
+    key     = kv:escape(prefix):escape(revision):hex(label):generation:hex(address)
+    counter = kvhits:escape(prefix):hex(label):floor(Unix time / epoch)
+
+Numbers in a key are decimal. `escape` keeps what PLAIN matches, and writes each other UTF-8 byte as
+%XX in upper case. A counter holds a window's hits in decimal, is not authenticated, and expires at
+the end of the next window.
+
+An engine chooses its own `extra`. The library wraps the caller's (a string or bytes; by default, no
+bytes) so that its forms never meet: encode("buffer", extra) for `put` and `put_many`,
+encode("tensor", extra) for `put_tensor`, and encode("block", block_size, extra) for `put_blocks`.
+"""
 
 import functools
 import re

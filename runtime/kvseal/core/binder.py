@@ -1,4 +1,15 @@
-"""The binder: a signed place in a stream, which only the stream's own caller can resume from."""
+"""The binder: a signed place in a stream, which only the stream's own caller can resume from.
+
+It is base64url, without padding, of a JSON object followed by the first 16 bytes of the object's
+HMAC. The key is derive(secret, "binder"), of the keyring's secret whose id is `k`.
+
+    v, k        the version, 1, and that id
+    t, b, s     the tenant's label; digests of the caller's boundary, and of the session or null
+    m, w, d, r  the model's name, the weights' hash, the revision and the region
+    id          the stream, which holds the replica's address, sealed with AES-SIV
+    n           how many events the client has
+    exp         the expiry, in Unix time: the grace and 15 minutes after the event was sent
+"""
 
 import base64
 import functools

@@ -1,4 +1,11 @@
-"""Who cached state belongs to, and what made it."""
+"""Who cached state belongs to, and what made it.
+
+Each field is a string that is not empty. Those with a default may be absent.
+
+    label    = hash(K("tenant-label"), tenant)[:8]
+    boundary = hash(K("boundary"), tenant, user, session, agent, cache_salt,
+                    model, weights, tokenizer, revision, region, zone)[:16]
+"""
 
 from dataclasses import dataclass, field, fields
 

@@ -1,4 +1,18 @@
-"""Encodings that can be read in one way only, and the keyed hash under every digest."""
+"""Encodings that can be read in one way only, and the keyed hash under every digest.
+
+`encode` writes each field as a type byte, its length as four big-endian bytes, and its data:
+
+    s  a string    UTF-8, not normalised; a lone surrogate takes its three-byte form
+    b  bytes       as they are
+    i  an integer  decimal ASCII with no leading zeros, and "-" if it is negative
+    n  absent      no data
+
+    encode("é", 12, absent) = 7300000002c3a9 69000000023132 6e00000000
+    hash(key, fields...)    = HMAC(key, encode(fields...))
+
+In every format, `‖` joins bytes, `x[:n]` is the first n bytes, hex is lower-case, `u8` and `u64`
+are unsigned and big-endian, and HMAC is HMAC-SHA256. Compare every MAC in constant time.
+"""
 
 import functools
 import operator

@@ -1,4 +1,39 @@
-"""The sealed form of an entry. docs/formats.md gives its layout.
+"""The sealed form of an entry, which is 204 bytes longer than its payload.
+
+    offset  bytes  field
+         0      4  magic: "KVS", then the version, u8(1)
+         4      8  the id of the secret that sealed it
+        12     32  seed: random, and never used twice
+        44      8  expiry, u64: the Unix time of sealing, rounded up, plus `epoch`
+        52      8  label
+        60      8  generation, u64
+        68      8  bucket, u64
+        76     16  boundary
+        92     16  region: hash(K("region"), region)[:16]
+       108     16  modelhash: hash(K("modelhash"), weights, tokenizer)[:16]
+       124     32  address
+       156     32  MAC: HMAC(T(secret, "header", label), the 156 bytes before it)
+       188    any  ciphertext, and then its tag of 16 bytes
+
+    entry key        = HMAC(T(secret, "payload", label), seed)
+    ciphertext ‖ tag = AES-256-GCM(entry key, nonce = 12 zero bytes, payload,
+                                   associated data = the first 188 bytes ‖ the store key)
+
+A writer gives the store key a lifetime of min(ttl, epoch), and a hit sets it to
+min(ttl, expiry - now). A reader works out the fields from label to address for what it wants, and
+stops at the first of these that holds. It decrypts only in the last step.
+
+    the payload is over the reader's size limit         a miss, too_large
+    the value is too short, or its magic differs        kv_reject_mismatch
+    the keyring lacks the id                            a miss, unknown_key
+    the MAC is wrong, under the label in the header     kv_reject_mismatch
+    the region differs                                  kv_reject_region
+    the modelhash differs                               kv_reject_modelhash
+    now > expiry + 120                                  kv_reject_expired
+    any other field differs                             kv_reject_mismatch
+    now >= expiry                                       a miss, just_expired
+    expiry > now + epoch + 120                          a miss, old_policy
+    the tag is wrong                                    kv_reject_mismatch
 
 Both directions work in pieces, so the sealed form of a large entry is never in memory whole.
 """

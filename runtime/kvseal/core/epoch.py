@@ -1,4 +1,11 @@
-"""Clock buckets, which roll cached state off even when no operator is running."""
+"""Clock buckets, which roll cached state off even when no operator is running.
+
+This is the library's phase. The gate hashes a conversation's opening into it too, and an engine
+takes the bucket from the salt.
+
+    phase  = u64(hash(K("phase"), hex(boundary))[:8]) mod epoch
+    bucket = floor((Unix time + phase) / epoch)
+"""
 
 from kvseal.core.encoding import Field, keyed_hash
 from kvseal.core.keyring import Keyring

@@ -1,4 +1,29 @@
-"""The secrets behind every label, salt and entry, and their rotation."""
+"""The secrets behind every label, salt and entry, and their rotation.
+
+The file is a JSON object of at most 1 MiB:
+
+    {
+      "version": 1,
+      "identity": "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=",
+      "current": {
+        "id": "00000000000000c1",
+        "secret": "ICEiIyQlJicoKSorLC0uLzAxMjM0NTY3ODk6Ozw9Pj8="
+      },
+      "next": null,
+      "previous": []
+    }
+
+The identity key and each secret are 32 random bytes in padded standard base64, and an id is 16 hex
+digits. `next` (a key or null) and `previous` (a list of keys) may be left out. A reader ignores
+other fields. It refuses another version, a field given twice, and an id with two secrets.
+
+The other formats use these keys, where a label is its 8 bytes:
+
+    derive(secret, purpose, ...) = 32 bytes of HKDF-SHA256, with no salt, and with
+                                   info = encode("kvseal/1", purpose, ...)
+    K(purpose)                   = derive(identity, purpose)
+    T(secret, purpose, label)    = derive(secret, purpose, label)
+"""
 
 import base64
 import json

@@ -1,4 +1,14 @@
-"""The settings that change while a pod runs."""
+"""The settings that change while a pod runs.
+
+The file is a JSON object with `version` and the fields of `Policy`, and each of its `tenants` has
+those of `TenantPolicy`. Only `version` is required. Numbers are whole and below 2**63, and times
+are in seconds. A reader refuses another version, a field given twice, and a field that it lacks.
+
+Pods report a policy by its digest, hex(SHA-256(canonical form)[:8]). The canonical form has
+`version`, `ttl`, `epoch` and `generation`, and each other field that is not at its default, in
+tenants too. It is written as by `json.dumps(..., sort_keys=True)`: keys are sorted by code point,
+the separators are ", " and ": ", and characters past "~" are escaped in lower-case hex.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""Prompt fingerprints: keyed, so that nobody without the keyring can test a guess at a prompt."""
+"""Prompt fingerprints: keyed, so that nobody without the keyring can test a guess at a prompt.
+
+A block's fingerprint covers every token from the prompt's first to the block's last.
+
+    prompt = HMAC(K("prompt"), each token id as 8 signed little-endian bytes)
+"""
 
 import struct
 from collections.abc import Iterable

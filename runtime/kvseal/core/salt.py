@@ -1,4 +1,13 @@
-"""The signed salt: how the gate tells the engine whose request this is, without a name."""
+"""The signed salt: how the gate tells the engine whose request this is, without a name.
+
+It is sent as `cache_salt`, in 114 hex digits:
+
+    body = u8(1) ‖ label ‖ u64(generation) ‖ u64(bucket) ‖ boundary
+    salt = hex(body ‖ hash(K("salt"), revision, body)[:16])
+
+A reader checks the length, the case, the tag for its own revision, and the version. It gives one
+error for all four.
+"""
 
 import hmac
 import re

@@ -1,4 +1,7 @@
-"""Hugging Face `generate`, with its KV cache resumed from a sealed cache and saved to it."""
+"""Hugging Face `generate`, with its KV cache resumed from a sealed cache and saved to it.
+
+Each block is a safetensors file, with `N.keys` and `N.values` for each layer N, from 0.
+"""
 
 import warnings
 from collections.abc import Mapping

@@ -1,7 +1,8 @@
 """Mutual TLS between replicas, with no certificate to issue or renew.
 
 Every holder of the keyring derives the same authority from it. Each replica has that sign a key of
-its own for its address, and trusts nothing else. A new identity key is a new authority.
+its own for its address, and trusts nothing else. A new identity key is a new authority,
+since the authority's Ed25519 private key is K("replica-tls").
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""A probe's result, as `--json` prints it. It holds the samples, and no key or prompt."""
+"""A probe's result, as `--json` prints it. It holds the samples, and no key or prompt.
+
+It has the run's `plan`, its `findings`, and each request's time and tokens in `rounds`. `load`
+works the findings out again, and refuses a file whose samples give another verdict.
+tests/probe/result.json is a sample.
+"""
 
 import json
 from pathlib import Path

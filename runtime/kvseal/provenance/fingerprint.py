@@ -1,4 +1,10 @@
-"""A model's fingerprint: the SHA-256 of the sorted `sha256sum` lines of the files that matter."""
+"""A model's fingerprint: the SHA-256 of the sorted `sha256sum` lines of the files that matter.
+
+A line is the file's hash in hex, two spaces, its path from the model's folder, and a newline. Lines
+are sorted as bytes. The tokenizer's files make one hash, and all other files make `weights`. With
+no tokenizer files, the GGUF files enter both. With neither, as for an adapter, `tokenizer` is the
+hash of no bytes. The list of spare weights enters no hash, but its lines stand in for absent files.
+"""
 
 import contextlib
 import hashlib

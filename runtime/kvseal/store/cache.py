@@ -88,6 +88,10 @@ class SealedCache:
 
         `ring` is a keyring, the path of one (followed as it changes), or a function that gives one.
         An entry lasts `ttl` seconds unused, and its boundary starts afresh every `epoch` seconds.
+        A hit renews it, but never past `epoch` seconds from its write. Clocks up to a minute apart
+        cause misses at worst. `prefix` starts every key and bounds every purge, and a higher
+        `generation` leaves all earlier entries behind. `max_entry_bytes` may be just under 512 MiB
+        at most, and a larger entry is refused before it is buffered, in either direction.
         """
         return cls(
             connect(url),
@@ -141,7 +145,10 @@ class SealedCache:
         step: int = 0,
         extra: bytes | str = b"",
     ) -> list[memoryview | None]:
-        """`get` for each sequence of token ids, fetched in one round trip."""
+        """`get` for each sequence of token ids, fetched in one round trip.
+
+        Small payloads share a buffer, so keeping one of them can keep up to 4 MiB.
+        """
         wanted = list(prompts)
         addresses = self._addresses(boundary, _whole(wanted), step, extra, "buffer")
         return self._get(addresses, len(wanted))

@@ -1,4 +1,8 @@
-"""Tensors as payloads: a small header and the raw elements. No pickle."""
+"""Tensors as payloads: a small header and the raw elements. No pickle.
+
+In order: u8(1); torch's name for the dtype, padded with zeros to 23 bytes; u64 of the number of
+dimensions; u64 of each; zeros up to a multiple of 16 bytes; the elements, little-endian in C order.
+"""
 
 import math
 import struct

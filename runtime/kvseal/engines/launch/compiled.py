@@ -4,6 +4,11 @@ It is code, and nothing that can write to that volume is trusted. So it is seale
 for one revision, and holds only files from before the first request. Any fault is only a miss.
 
     version (1) | nonce (12) | a tar file, under AES-256-GCM | tag (16)
+
+    key  = hash(derive(current secret, "compiled"), revision, image digest)
+    name = hex(hash(derive(current secret, "compiled-name"), revision, image digest)[:16])
+
+The tar file's paths are under the home folder. Nothing is unpacked until the tag has been checked.
 """
 
 import contextlib

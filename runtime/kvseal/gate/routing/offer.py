@@ -1,4 +1,22 @@
-"""What gates say to one another before a request moves. docs/formats.md has the exchange.
+"""What gates say to one another before a request moves.
+
+Gates speak HTTP/1.1 over their mutual TLS. Each request has FLEET. A ready gate of the same fleet
+answers with LOAD, and any other answer means that it is no sibling.
+
+    fleet = hex(SHA-256(encode(1, model, weights, tokenizer, revision, region, zone))[:16])
+
+    heartbeat   GET /kvseal/load
+    offer       The head of a chunked POST to the client's route, with OFFER, and the client's
+                request id, traceparent and X-Kvseal-Resumable.
+    acceptance  100 Continue. The client's body follows, and its last chunk lets the request run.
+                Any other status declines the offer, and an empty body follows.
+    reply       What the client gets, unless it has DECLINED. Then the next replica is asked.
+
+OFFER is the base64 of a JSON object in UTF-8, as `Offer.dumps` writes it. Its `key_digest`, by
+which a revocation is noticed, is the SHA-256 of the tenant's or the gateway's API key, or of the
+issuer's public key as a DER SubjectPublicKeyInfo. A gate declines an offer whose `identity` or
+`claim` has a field that it does not know. A caller whose names come to over about 5 KiB is served
+where it arrived.
 
 Only the replicas' port reads these headers, and only a holder of the keyring gets in there.
 """

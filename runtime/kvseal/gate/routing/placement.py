@@ -2,6 +2,9 @@
 
 Every gate ranks the replicas alike for one conversation, with no shared index. The ranking comes
 from a keyed hash of the boundary, so it tells one boundary nothing of another's prompts.
+
+    key   = hash(K("placement"), hex(boundary), opening)
+    score = BLAKE2b("https://ADDRESS:PORT", keyed with key, 8 bytes); the lowest is the home
 """
 
 import hashlib
