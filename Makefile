@@ -61,7 +61,7 @@ lint: $(READY)
 	$(BIN)/mypy --cache-dir="$(CACHE)/mypy"
 	$(BIN)/lint-imports
 
-## Rewrite the CRDs and the resource reference from the models.
+## Rewrite the CRDs and the reference, docs/resources.md.
 generate: $(READY)
 	$(BIN)/python -m devcluster.generate
 

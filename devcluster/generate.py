@@ -1,4 +1,4 @@
-"""Writes the files that are generated from the resources' models."""
+"""Writes the files that are generated from the code."""
 
 from pathlib import Path
 

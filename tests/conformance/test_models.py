@@ -1,12 +1,13 @@
 """The docs' table of models says what the tests show."""
 
 from devcluster.setup.cache import CHECKOUT
-from tests.conformance.models import PAGE, TABLE, models, page
+from tests.conformance.models import models, rows
 
 
 def test_the_table_is_the_one_that_the_cases_give():
-    assert TABLE.search(PAGE.read_text())
-    assert PAGE.read_text() == page(), "run: python -m tests.conformance.models"
+    page = (CHECKOUT / "docs" / "resources.md").read_text()
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows())
+    assert f"---|\n{table}\n" in page, "run `make generate`"
 
 
 def test_each_row_names_a_test_that_exists_and_each_refusal_has_a_reason():

@@ -128,7 +128,7 @@ def test_a_fault_fires_its_alert_and_no_other(tmp_path, alert, fault):
 def test_every_alert_is_tested_documented_and_has_a_runbook():
     assert {alert for alert, _ in FAULTS} - {None} == ALERTS.keys()
     runbooks, listed = (
-        (CHECKOUT / "docs" / n).read_text() for n in ("runbooks.md", "monitoring.md")
+        (CHECKOUT / "docs" / n).read_text() for n in ("runbooks.md", "resources.md")
     )
     anchors = {name.lower().replace(" ", "-") for name in re.findall("\n## (.+)", runbooks)}
     for name, rule in ALERTS.items():

@@ -62,7 +62,7 @@ def test_usage_is_shown_by_the_tenants_name(chat, acme, run):
 
 
 def test_the_metrics_and_the_access_log_can_be_read(chat, acme, run):
-    pod, monitoring = chat.pods()[0]["metadata"]["name"], scripts("monitoring.md")
+    pod, monitoring = chat.pods()[0]["metadata"]["name"], scripts("operations.md")
     assert "kvseal_gate_requests_total" in run(monitoring["Who may read them"], POD=pod)
     assert chat.refusal("zephyr") == 401
     refusals = monitoring["The access log"].replace("429", "401")

@@ -15,6 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Pod {{ $labels.pod }} read a forged, damaged or misplaced entry of tenant {{ $labels.tenant }}."
+          description: A pod read a forged, damaged or misplaced entry in the last 15 minutes.
           runbook_url: docs/runbooks.md#suspected-bleed
 
       # It fires until the pod is replaced, because the pod is out of service until then.
@@ -23,6 +24,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Pod {{ $labels.pod }} stopped a request that was about to use another boundary's block."
+          description: A pod has stopped a request for a block that was not its own.
           runbook_url: docs/runbooks.md#suspected-bleed
 
       # Any other fault: of the scheduled self-test, or a zeroed block that did not read as zero.
@@ -33,6 +35,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Pod {{ $labels.pod }} failed its isolation self-test, and takes no requests."
+          description: A pod has failed its self-test, or a zeroed block did not read as zero.
           runbook_url: docs/runbooks.md#suspected-bleed
 
       # A run that cannot tell is no fault, so nothing else shows a pod whose every run is so.
@@ -45,6 +48,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.pod }} has not completed a self-test for an hour."
+          description: No self-test has come to a result for an hour.
           runbook_url: docs/runbooks.md#a-pod-that-lags
 
       - alert: KvsealScrubLag
@@ -60,6 +64,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.pod }} takes more than 2 s to zero the blocks that it has freed."
+          description: Zeroing has taken over 2 s, or has stood still, for 10 minutes.
           runbook_url: docs/runbooks.md#a-pod-that-lags
 
   - name: kvseal.store
@@ -69,6 +74,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The store of {{ $labels.resource }} holds entries that would outlast cache.ttl."
+          description: >-
+            An entry was hit that had no TTL, or one above `cache.ttl`. A report finds those that
+            nobody reads.
           runbook_url: docs/runbooks.md#entries-that-live-too-long
 
       - alert: KvsealStoreDown
@@ -81,6 +89,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The pods of {{ $labels.resource }} cannot use their store, and recompute instead."
+          description: Reads or writes have kept failing for some minutes.
           runbook_url: docs/runbooks.md#store-outage
 
       - record: kvseal:prompt_tokens:rate15m
@@ -101,6 +110,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The hit ratio of {{ $labels.resource }} is under a quarter of what it was."
+          description: For 30 minutes, the ratio has been under a quarter of the last six hours'.
           runbook_url: docs/runbooks.md#hit-ratio-collapsed
 
   - name: kvseal.routing
@@ -115,6 +125,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The gates of {{ $labels.resource }} cannot find each other, so conversations miss their caches."
+          description: >-
+            For 15 minutes, three or more ready replicas have each seen no sibling. Not with
+            `gate.routing: None`.
           runbook_url: docs/runbooks.md#hit-ratio-collapsed
 
   - name: kvseal.lifecycle
@@ -126,6 +139,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The key of {{ $labels.resource }} is older than keys.rotateEvery."
+          description: >-
+            The key is 15 minutes past `keys.rotateEvery`. Not for a secret manager's key.
           runbook_url: docs/runbooks.md#a-resource-that-is-stuck
 
       - alert: KvsealPurgeFailing
@@ -134,6 +149,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A purge of {{ $labels.resource }} keeps failing."
+          description: A purge has been retrying for 10 minutes.
           runbook_url: docs/runbooks.md#store-outage
 
       # This series outlasts the resource, which may be gone by the time that its purge ends.
@@ -145,6 +161,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A purge of {{ $labels.resource }} ended without proof that the state is gone."
+          description: >-
+            A purge of the resource ended unverified in the last hour, even if the resource has
+            since gone.
           runbook_url: docs/runbooks.md#purge-drill
 
       - alert: KvsealPolicyStale
@@ -153,6 +172,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A pod of {{ $labels.resource }} has not confirmed the policy or the kill switch."
+          description: A pod has not confirmed the policy for 3 minutes.
           runbook_url: docs/runbooks.md#a-pod-that-lags
 
       - alert: KvsealCacheLeftOff
@@ -163,6 +183,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Caching for {{ $labels.resource }}, or for one of its tenants, is still off."
+          description: >-
+            The kill switch has kept caching off for 4 hours. A tenant's own cache setting in the
+            spec does not count.
           runbook_url: docs/runbooks.md#turning-caching-back-on
 
       - alert: KvsealResourceStalled
@@ -171,6 +194,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.resource }} needs a person: {{ $labels.reason }}."
+          description: A resource has been `Stalled` for 15 minutes.
           runbook_url: docs/runbooks.md#a-resource-that-is-stuck
 
       - alert: KvsealReconcileFailing
@@ -179,6 +203,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The operator keeps failing on a resource, which its log names.
+          description: Reconciles have kept failing for 15 minutes.
           runbook_url: docs/runbooks.md#a-resource-that-is-stuck
 
       # Without it, the other alerts of this group are silent.
@@ -188,4 +213,5 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No kvseal operator is acting, so nothing rotates and nothing is purged.
+          description: No operator has acted for 10 minutes.
           runbook_url: docs/runbooks.md#a-resource-that-is-stuck

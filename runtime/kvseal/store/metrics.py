@@ -35,7 +35,12 @@ def _histogram(name: str, summary: str, buckets: list[int], *labels: str) -> His
 
 
 HITS = _counter("kv_hit", "Entries that were found and opened.")
-MISSES = _counter("kv_miss", "Reads that found nothing usable, for a harmless reason.", "reason")
+MISSES = _counter(
+    "kv_miss",
+    "Reads that found nothing usable, for a harmless reason: 'absent', 'store_fault', "
+    "'unknown_key', 'just_expired', 'old_policy', 'too_large', 'disabled' or 'bad_config'.",
+    "reason",
+)
 WRITES = _counter("kv_write", "Entries that were stored.")
 REJECTS = {
     "region": _counter("kv_reject_region", "Authentic entries of another region."),
@@ -43,7 +48,12 @@ REJECTS = {
     "mismatch": _counter("kv_reject_mismatch", "Entries that were damaged, forged or misplaced."),
     "expired": _counter("kv_reject_expired", "Authentic entries long past their expiry."),
 }
-DROPPED = _counter("kvseal_store_dropped_writes", "Entries that were not stored.", "reason")
+DROPPED = _counter(
+    "kvseal_store_dropped_writes",
+    "Entries that were not stored, for a reason such as 'write_rate', 'store_fault', 'too_large', "
+    "'old_policy', 'disabled' or 'bad_config'.",
+    "reason",
+)
 PAYLOAD = _histogram(
     "kvseal_store_payload_bytes",
     "The sizes of the payloads that were stored or opened.",
