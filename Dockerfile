@@ -1,5 +1,5 @@
 # One image for the operator, the gate, the Jobs, and the runtime that is copied into an engine's pod.
-# The base needs glibc, CA certificates, and Python 3.11 or later with venv.
+# The base needs glibc 2.28 or later, CA certificates, and Python 3.11 or later with venv.
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM ${BASE} AS build

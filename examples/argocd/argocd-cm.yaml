@@ -1,4 +1,4 @@
-# Teaches Argo CD to read both resources' conditions:
+# Teaches Argo CD to read both resources' conditions. A held canary shows as Suspended.
 #   kubectl -n argocd patch configmap argocd-cm --patch-file examples/argocd/argocd-cm.yaml
 data:
   resource.customizations.health.kvseal.io_SecureInferenceDeployment: &health |

@@ -39,5 +39,6 @@ spec:
   # Until the chart has installed the CRDs, the apply fails and is tried again.
   retryInterval: 1m
   # Flux reads the resource's conditions as they are. Allow for measuring and loading the model.
+  # It waits through a held canary too.
   wait: true
   timeout: 30m

@@ -1,4 +1,9 @@
-"""Copies the runtime to where an engine, in an image that is not ours, can import it."""
+"""Copies the runtime to where an engine, in an image that is not ours, can import it.
+
+The image's own packages win over these copies. So any `cryptography` there must be 47 or later, and
+any `prometheus_client` 0.18 or later. A kvseal from `pip install` also needs `cffi` there, unless
+both Pythons have the same minor version.
+"""
 
 import importlib.metadata
 import shutil
