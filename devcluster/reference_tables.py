@@ -1,4 +1,4 @@
-"""The reference's tables of models, alerts and metrics, each read from where it is defined."""
+"""The reference's tables of models, alerts, metrics and variables, each read from its source."""
 
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ from prometheus_client.metrics import MetricWrapperBase
 
 from devcluster.setup.cache import CHECKOUT
 from kvseal.engines.grammars import metrics as grammars
+from kvseal.engines.launch.launcher import VARIABLES
 from kvseal.gate import metrics as gate
 from kvseal.gate.usage.totals import Totals
 from kvseal.state import metrics as state
@@ -32,6 +33,13 @@ METRICS = """## Metrics
 
 [Operations](operations.md#metrics) says where they are served, and which to start with.
 """
+LAUNCHER = f"""## The launcher's variables
+
+The operator sets these. [The launcher](engines.md#the-launcher)'s `--help` lists them too.
+
+```
+{VARIABLES}```
+"""
 Row = Sequence[str]
 
 
@@ -49,6 +57,7 @@ def sections() -> Iterator[str]:
     }.items():
         yield f"### The {whose}'s metrics\n"
         yield _table(("Metric", "Type", "Meaning"), sorted(set(_metrics(defined))))
+    yield LAUNCHER
 
 
 def _alerts() -> Iterator[Row]:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import tempfile
+import textwrap
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,27 @@ ENV = {
 # The engine's processes talk to each other over TCP, and take no key for it.
 ONE_POD_ENV = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 MAX_SOCKET_PATH = 107
+VARIABLES = """\
+KVSEAL_MODEL              what clients call the model
+KVSEAL_WEIGHTS_SHA256     from `kvseal fingerprint DIR`
+KVSEAL_TOKENIZER_SHA256   from the same command
+KVSEAL_REVISION           a name for this image, these flags and these identity
+                          settings; never use one twice
+KVSEAL_REGION             where the pod runs, or `none`
+KVSEAL_ZONE               optional: its zone
+KVSEAL_KEYRING            the keyring's file
+KVSEAL_POLICY             the policy's file
+KVSEAL_STORE_PREFIX       a prefix that nothing else uses
+KVSEAL_STORE_URL          optional: the store
+KVSEAL_ADAPTERS           a JSON object with the weights hash of each --adapter
+KVSEAL_DRAFT              the weights hash of the --draft
+KVSEAL_POD_IP             with several replicas, the pod's address
+KVSEAL_NODES              for a replica of several nodes, their number, up to 64
+KVSEAL_NODE_RANK          this node's rank, from 0
+KVSEAL_LEADER             the address of rank 0, which alone has a gate
+KVSEAL_SELF_TEST_SECONDS  the time between self-tests (default: 600)
+KVSEAL_LOG_LEVEL          (default: INFO)
+"""
 
 
 @dataclass(frozen=True)
@@ -53,6 +75,8 @@ def argument_parser(kind: EngineType) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python3 -m {kind.launcher}",
         description=f"{kind.name}'s stock server, on a Unix socket, with kvseal's hooks.",
+        epilog=f"environment, which the gate must share:\n{textwrap.indent(VARIABLES, '  ')}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--model-dir", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--socket", type=Path, required=True, metavar="PATH")
