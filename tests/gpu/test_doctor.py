@@ -28,7 +28,7 @@ def small(monkeypatch):
 def failures(gpu):
     lines = list(examination.examine(gpu, 1024, gpu.stall))
     results = [line for line in lines if isinstance(line, Result)]
-    assert len(results) == 13
+    assert len(results) == 14
     return {result.name for result in results if result.verdict == "FAILED"}
 
 

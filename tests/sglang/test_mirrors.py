@@ -28,7 +28,7 @@ def test_copies_have_mirrors_only_while_they_are_followed():
     assert mirrors.known(slots.clone()) is None
     with mirrors.Following():
         both = torch.cat([slots[1:].clone(), slots.to(torch.int32)])
-        mixed = torch.cat([slots, torch.tensor([3])])
+        mixed = torch.cat([slots, torch.cat(tensors=[slots])])
         rows = slots.new_full((2, 1), -1)
         rows[:, :1] = slots.reshape(2, 1)
     assert list(map(mirrors.known, (both, mixed, rows))) == [[2, 1, 2], None, [1, 2]]

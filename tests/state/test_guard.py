@@ -139,12 +139,17 @@ def test_a_stale_id_far_down_a_row_that_has_grown_long_is_found(rank):
     assert rank.step(plan(2, spans={"a": (0, 150)})) == [Finding(10, 0, 149, 4, ZEPHYR)]
 
 
-def test_a_row_that_grows_a_block_at_a_time_is_checked_to_its_end(rank):
-    rank.table = torch.ones(2, 2 * GRAIN, dtype=torch.int32, device=rank.table.device)
-    rank.table[1], rank.table[0, GRAIN:], rank.lengths[0] = 3, 4, 2 * GRAIN
-    rank.tables = [Table(rank.table, rank.lengths)]
-    found = [rank.step(plan(stop, spans={"a": (0, stop)})) for stop in range(2, GRAIN + 2)]
-    assert found == [[]] * (GRAIN - 1) + [[Finding(10, 0, GRAIN, 4, ZEPHYR)]]
+def test_a_row_that_grows_a_block_at_a_time_is_checked_to_one_past_its_end(rank):
+    rank.table = torch.ones(2, 3 * GRAIN, dtype=torch.int32, device=rank.table.device)
+    rank.table[1], rank.tables = 3, [Table(rank.table, rank.lengths)]
+    for stop in range(2, GRAIN + 2):
+        rank.table[0, stop - 1], rank.table[0, stop], rank.lengths[0] = 1, 4, stop
+        assert rank.step(plan(stop, spans={"a": (0, stop)})) == []
+        assert rank.table[0, stop] == 0
+    rank.table[0, stop], rank.lengths[0] = 4, stop + 1
+    assert rank.step(plan(stop + 1, spans={"a": (0, stop + 1)})) == [
+        Finding(10, 0, stop, 4, ZEPHYR)
+    ]
 
 
 def test_a_request_that_the_ledger_does_not_know_gets_no_block(rank):

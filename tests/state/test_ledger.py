@@ -102,3 +102,14 @@ def test_no_policy_touches_the_self_tests_blocks_and_its_purge_touches_no_others
     books.cache(Salt(RESERVED_LABEL, 0, 0, "self-test"), 2)
     books.ledger.follow(snapshot(enabled=False, generation=9, scrub="Immediate", epoch_number=9))
     assert books.scrubbed()[0] == [1]
+
+
+@pytest.mark.parametrize("end", [("release", {1: False}), ("allocate", [1])])
+def test_a_block_that_was_loaded_and_never_claimed_is_zeroed_once_when_it_goes(end):
+    books = Books()
+    books.blocks.load_into([1])
+    scrubbed = [books.scrubbed()[0]]
+    for _ in range(2):
+        getattr(books.blocks, end[0])(end[1])
+        scrubbed.append(books.scrubbed()[0])
+    assert scrubbed == [[], [1], []]

@@ -74,6 +74,14 @@ def _host_goes_on(device: Device, stall: Stall) -> Figure:
         return Figure("", meets_aim=not stalled.query())
 
 
+def _scrubs_in_a_row(device: Device, stall: Stall) -> None:
+    with _bench(device) as bench:
+        with stall():
+            bench.rank.hand_over([1])
+            bench.rank.hand_over([3])
+        require(bench.holds(1, 0) and bench.holds(3, 0), "a later step changed what one zeroes")
+
+
 def _save_after_step(device: Device, stall: Stall) -> None:
     with _bench(device) as bench:
         with stall():
@@ -127,6 +135,7 @@ def _scrub_after_load(device: Device, stall: Stall) -> None:
 
 TRIALS: dict[str, Callable[[Device, Stall], Figure | None]] = {
     "a step and its save do not make the host wait": _host_goes_on,
+    "steps that queue up each zero their own blocks": _scrubs_in_a_row,
     "a save follows the step that computes it": _save_after_step,
     "the model does not wait for a save": _model_goes_on,
     "a block's next owner follows its save": _scrub_after_save,

@@ -51,6 +51,7 @@ class BlockLedger:
         self._hold = bytearray([LOOSE]) * size
         self._doomed: dict[int, Cause] = {}  # pinned, and dirty once released
         self._cached: OrderedDict[int, float] = OrderedDict()  # the longest unused first
+        self._loaded: set[int] = set()  # they hold data, whether or not a request has claimed them
         self._pools: dict[int, int] = {}  # of the self-test's blocks
         self._changes = BlockChanges()
         self._dirty: Scrub | None = None
@@ -63,7 +64,7 @@ class BlockLedger:
         evicted, hold, owners = [], self._hold, self._owner
         for block in blocks:
             hold[block] = UNCLAIMED
-            if owners[block] is None:
+            if owners[block] is None and block not in self._loaded:
                 continue
             self._cached.pop(block, None)
             if block in self._doomed:
@@ -72,6 +73,11 @@ class BlockLedger:
                 evicted.append(block)
         if evicted:
             self._make_dirty(evicted, Cause.EVICTED)
+
+    def load_into(self, blocks: list[int]) -> None:
+        """The engine is about to write these, and no request has claimed them yet."""
+        self.allocate(blocks)
+        self._loaded.update(blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         """The engine found these in its prefix index."""
@@ -95,6 +101,8 @@ class BlockLedger:
                     self._cached[block] = now
                     continue
                 dirty.setdefault(owner.bar or doom or Cause.RELEASED, []).append(block)
+            elif block in self._loaded:
+                dirty.setdefault(Cause.RELEASED, []).append(block)
             unkept.append(block)
         for cause, going in dirty.items():
             self._make_dirty(going, cause)
@@ -191,6 +199,8 @@ class BlockLedger:
         self._dirty = scrub = self._dirty or Scrub(self._clock())
         dirty, grants = scrub.blocks, self._changes.grants
         owners, authors = self._owner, self._author
+        if self._loaded:
+            self._loaded.difference_update(blocks)
         for owner, run in itertools.groupby(blocks, owners.__getitem__):
             theirs, written = list(run), []
             for block in theirs:

@@ -57,7 +57,7 @@ class DeviceCheck:
                 if (place := places.get(request_id)) is not None:
                     facts[place + FIRST_SPAN + at] = span[at]
                     facts[place + FIRST_SPAN + at + 1] = stops[facts[place]] = stop = span[at + 1]
-                    if stop > width:
+                    if stop >= width:
                         return False
             if planned != lengths:
                 return False
@@ -70,15 +70,15 @@ class DeviceCheck:
         numbers = [known.numbers.get(request_id, UNKNOWN) for request_id in placed]
         spans = np.array([known.spans.get(request_id, known.no_spans) for request_id in placed])
         self._tickets, owners = zip(*numbers, strict=True)
-        self._checked, cut_short = [], []
+        self._checked, checked, cut_short = [], [], []
         for pool, (stops, table) in enumerate(zip(spans.T[1::2], tables, strict=False)):
             blocks, lengths = table
-            width, planned = min(width_for(int(stops.max())), blocks.size(1)), bytearray(lengths)
+            width, planned = width_for(int(stops.max())), bytearray(lengths)
             views = lengths.data, planned, memoryview(planned).cast("i")
             self._checked.append(_Checked(table, blocks.data_ptr(), width, *views))
+            checked.append(BlockTable(blocks, min(width, blocks.size(1))))
             for at in np.flatnonzero(lengths[rows] < stops):
                 cut_short.append((self._tickets[at], pool, int(stops[at]) - 1, NULL_BLOCK))
-        checked = [BlockTable(one.table.blocks, one.width) for one in self._checked]
         facts = np.column_stack([rows, owners, spans])
         facts, self._launch = self.checks.prepare_blocks(checked, facts)
         self._facts = facts.reshape(-1).data

@@ -30,5 +30,5 @@ class RankRequests:
 
 
 def width_for(longest: int) -> int:
-    """How many columns to check in every row."""
-    return max(-(-longest // GRAIN), 1) * GRAIN
+    """How many columns to check in every row. At least one is past the end of the longest."""
+    return (longest // GRAIN + 1) * GRAIN

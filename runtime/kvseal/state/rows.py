@@ -30,7 +30,7 @@ class Rows:
         self.appended, self.changed = appended, changed = [], set()
         for row, span in spans.items():
             start, stop, column = span[at], span[at + 1], stops[row]
-            if stop != column + 1 or start < starts[row] or stop > self.width or row in reassigned:
+            if stop != column + 1 or start < starts[row] or stop >= self.width or row in reassigned:
                 changed.add(row)
             else:
                 appended.append((row, column, owners[row]))

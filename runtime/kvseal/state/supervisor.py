@@ -50,7 +50,7 @@ class Supervisor:
         self.ledger = Ledger(spaces_of(pools), hooks.unindex, clock)
         self.turns = BoundaryRoundRobin()
         self.violated = False
-        self.per_boundary = False
+        self.per_boundary = True
         """Whether a step may hold only the requests of the boundary whose turn it is."""
         self.followers: list[Callable[[PolicySnapshot], None]] = []
         """Other caches, which are given the policy whenever the ledger is, and at each tick."""

@@ -33,11 +33,11 @@ class Rank:
         self.rows = {str(n): rows - 1 - n for n in range(batch)}
         self.step()
 
-    def step(self):
+    def step(self, owner=OWNER):
         """Each new block is zeroed first."""
         column, self.steps, rows = self.steps, self.steps + 1, list(self.rows.values())
         blocks = np.arange(self.batch) + 1 + column * self.batch
-        changes = BlockChanges(blocks.tolist(), grants=dict.fromkeys(blocks.tolist(), OWNER))
+        changes = BlockChanges(blocks.tolist(), grants=dict.fromkeys(blocks.tolist(), owner))
         plan = StepPlan(self.steps, {"kv": changes})
         plan.joined = {} if column else {name: (10 + int(name), OWNER) for name in self.rows}
         plan.spans = dict.fromkeys(self.rows, (0, self.steps) * len(self.tables))
@@ -93,6 +93,13 @@ class TestADecodeStep:
     def test_the_audit_takes_one_more(self, gpu, guard):
         counts = spent(gpu, guard, audit=True, layers=12)
         assert (counts["launches"], counts.get("waits")) == (4, None)
+
+    def test_steps_that_queue_up_each_find_their_own_new_blocks(self, gpu, guard):
+        rank, pause = Rank(guard, batch=1), gpu.pause(gpu.model)
+        rank.step()
+        rank.step(owner=OWNER + 1)
+        pause.open()
+        assert [len(rank.acks.collect(step)) for step in (1, 2, 3)] == [0, 0, 1]
 
     def test_work_and_memory_follow_the_batch_and_not_the_table(self, gpu, guard):
         def work(**shape):

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvseal.doctor.ordering import sleep_kernel
 from kvseal.state import device
 from kvseal.state.kernels import choice, proof, torch_blocks, triton_blocks, triton_checks
 from kvseal.state.kernels.torch_checks import BlockTable, unpack
@@ -73,6 +74,16 @@ def test_blocks_are_zeroed_and_copied_as_in_torch_and_no_other_byte_changes(gpu,
 @pytest.mark.parametrize(("seed", "columns"), [(1, 7), (2, 40), (3, 2048), (4, 4100)])
 def test_tables_are_checked_as_in_torch(gpu, seed, columns):
     proof.prove_checks(triton_checks.Checks, gpu, seed, columns)
+
+
+def test_scrubs_that_queue_up_each_zero_their_own_blocks(gpu):
+    stall = sleep_kernel if torch.cuda.is_available() else gpu.stall
+    zeroer = triton_blocks.Zeroer(unlike(memory(gpu)), gpu)
+    zeroer.zero([0])  # which compiles it
+    with stall():
+        zeroer.zero([1])
+        zeroer.zero([2])
+    assert zeroer.holds_data([1, 2, 3]).tolist() == [0, 0, 1]
 
 
 def test_a_block_outside_the_pool_never_reaches_a_kernel(gpu):
@@ -145,9 +156,11 @@ def test_a_kernel_that_leaves_the_device_unusable_stops_the_start(gpu):
         choose(gpu, "checks")
 
 
-def test_a_table_of_an_unusual_type_is_left_to_torch(gpu):
+def test_a_table_of_an_unusual_type_is_left_to_torch_with_one_warning(gpu, caplog):
     owners, facts = Owners(BLOCKS), np.array([[0, 1, 0, 2]])
     checks, table = triton_checks.Checks([owners], gpu), gpu.upload([[3, 4]])
     owners.follow(BlockChanges(grants={3: 1}), 1)
     [[answer]] = checks.prepare_blocks([BlockTable(table, 2)], facts).launch()().tolist()
     assert (unpack(answer), table.tolist()) == ((1, 4), [[3, 0]])
+    checks.prepare_blocks([BlockTable(table, 2)], facts)
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]

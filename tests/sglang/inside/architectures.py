@@ -100,6 +100,10 @@ class Architecture:
         return self.config is GEMMA and ONE_POOL not in self.args
 
     @property
+    def has_other_ids(self):
+        return self.recurs or self.has_window_pool
+
+    @property
     def overlaps(self):
         return "--disable-overlap-schedule" not in self.args
 

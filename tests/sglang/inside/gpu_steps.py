@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import deque
 from unittest import mock
 
 import pytest
@@ -11,6 +12,8 @@ from kvseal.engines.sglang import mirrors, pool
 from kvseal.engines.sglang.free_list import FreeList
 from kvseal.engines.sglang.offload.host_pool import HostPool
 from kvseal.engines.sglang.tracker import STOPPED
+from kvseal.state.kernels import triton_checks
+from kvseal.state.owners import Owners
 from tests.gpu.simulated import SimulatedGpu
 from tests.sglang.inside.checks import after, in_row
 from tests.sglang.inside.core import tokens
@@ -75,7 +78,9 @@ def test_a_decode_step_makes_the_host_wait_for_nothing(core):
 
 
 def test_it_would_wait_if_the_pages_were_read_from_the_device(core):
-    with mock.patch.object(FreeList, "taken", lambda own, calls, ask=FreeList.taken: ask(own, 0)):
+    with mock.patch.object(
+        FreeList, "pop_taken", lambda own, calls, ask=FreeList.pop_taken: ask(own, 0)
+    ):
         assert any(step.get("waits") for step in decode_in_a_full_pool(core))
 
 
@@ -143,6 +148,46 @@ def test_nor_does_a_long_answer_in_a_full_pool(kind):
     assert {step.get("waits") for step in spent} == {None}
     # One to check, and one for each id space that has anything to zero.
     assert max(step.get("launches", 0) for step in spent[:-3]) <= 3
+
+
+def test_tritons_check_takes_each_of_a_steps_tensors_as_it_is(kind):
+    with on_a_gpu(kind) as gpu:
+        checks = kind.scheduler._steps.guard._checks
+        with mock.patch.object(checks, "confine_slots", wraps=checks.confine_slots) as confine:
+            kind.run("first", prompt := kind.prompt(), max_tokens=4)
+            assert kind.run("hit", prompt, max_tokens=4)
+    tables = [table for call in confine.call_args_list for table in call.args[0]]
+    assert tables
+    assert all(map(triton_checks.Checks([Owners(1)], gpu).can_take, tables))
+
+
+def pages_saved(core):
+    entries = core.scheduler._storage._entries
+    with mock.patch.object(entries, "put_many", wraps=entries.put_many) as put:
+        for number in range(4):
+            core.add(str(number), tokens(41), str(number), max_tokens=4)
+        core.drain()
+    return sum(len(call.args[0]) for call in put.call_args_list)
+
+
+def test_a_stream_two_steps_deep_seals_as_much_as_a_cpu(stored):
+    on_a_cpu, steps, pauses = pages_saved(stored), stored.scheduler._steps, deque()
+    stored.tick(3601)
+    stored.step(2)
+
+    def hold_and_check(batch, check=steps.check):
+        pauses.append(gpu.pause(gpu.model))
+        check(batch)
+
+    def let_go_and_confirm(confirm=steps.confirm):
+        pauses.popleft().open()
+        confirm()
+
+    with (
+        on_a_gpu(stored) as gpu,
+        mock.patch.multiple(steps, check=hold_and_check, confirm=let_go_and_confirm),
+    ):
+        assert pages_saved(stored) >= 0.9 * on_a_cpu >= 36
 
 
 def test_it_would_wait_if_the_host_did_not_follow_the_rows(core):

@@ -9,6 +9,7 @@ import torch
 from kvseal.core.errors import ConfigError
 from kvseal.engines.sglang import pool
 from kvseal.engines.sglang.offload import keys
+from kvseal.engines.sglang.tracker import STOPPED
 from tests.conformance.kinds import Kinds
 from tests.sglang.inside.architectures import GEMMA, Architecture
 from tests.sglang.inside.core import tokens
@@ -124,6 +125,37 @@ def test_whole_pages_of_an_answer_are_stored_with_none_of_the_rejected_guesses(k
         kind.run("first", prompt := kind.prompt(), max_tokens=2 * kind.grain)
     kind.follow(scrub="Immediate")
     assert kind.run("next turn", prompt + kind.sent["first"]) == 4 * kind.grain
+
+
+@pytest.mark.faults
+@pytest.mark.having("store", "has_other_ids")
+def test_a_load_into_a_window_or_state_that_is_in_use_stops_its_holder(kind):
+    scheduler, tracker = kind.scheduler, kind.scheduler._tracker
+    scheduler.supervisor.violated = False  # or nothing would be saved
+    kind.follow(scrub="Immediate")
+    kind.run("first", theirs := kind.prompt())
+    kind.add("holder", tokens(5), "zephyr", max_tokens=60)
+    kind.step_until(lambda: len(kind.sent["holder"]) >= 2)
+    if (held := kind.requests["holder"].kv.mamba_pool_idx) is None:
+        mapping = scheduler.token_to_kv_pool_allocator.full_to_swa_index_mapping
+        held = mapping[kind.slots("holder")[0]] + torch.arange(kind.page)
+
+    def mislead_and_note(loads, note=tracker.note_loads):
+        [*_, last] = (one for one in loads[0].pool_transfers if one.name in ("swa", "mamba"))
+        last.device_indices = last.device_indices.clone()
+        last.device_indices[: held.numel()] = held
+        note(loads)
+
+    # However long the store takes, the holder does not end.
+    with (
+        mock.patch.object(scheduler, "update_running_batch", return_value=None),
+        mock.patch.object(tracker, "note_loads", mislead_and_note),
+    ):
+        kind.add("loaded", theirs)
+        kind.step_until(lambda: "loaded" in kind.endings)
+    kind.drain()
+    assert kind.endings["holder"] == STOPPED
+    assert not kind.read["holder"] & set(theirs)
 
 
 # Windows

@@ -54,7 +54,7 @@ class FreeList:
         self._copy: deque[int] = deque(self._last_seen.tolist())
         self._moves: list[_Move] = []  # that the copy has yet to follow
         self._unreported: list[tuple[list[int], bool]] = []  # ids, and whether they were taken
-        self._takes: deque[list[int]] = deque(maxlen=3)
+        self._takes: deque[list[int]] = deque(maxlen=3)  # one more than any step makes
         self._grouped: list[int] = []  # known pages, which SGLang will free together
         for name in takes:
             SCHEDULER.wrap(allocator, name, self._note_take)
@@ -107,7 +107,7 @@ class FreeList:
             if not were_taken:
                 self._ledger.release(dict.fromkeys(ids, False))
 
-    def taken(self, calls: int) -> list[int]:
+    def pop_taken(self, calls: int) -> list[int]:
         """The ids taken since this was last asked, unless that took more than so many calls."""
         ids = list(itertools.chain(*self._takes)) if len(self._takes) <= calls else []
         self._takes.clear()

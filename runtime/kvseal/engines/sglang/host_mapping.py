@@ -29,7 +29,7 @@ class HostMapping:
             WINDOWED.wrap(allocator, take, self._take_together)
         WINDOWED.wrap(allocator, "set_full_to_swa_mapping", self._map)
         WINDOWED.wrap(allocator, "translate_swa_indices_for_transfer", self._translate)
-        own.name_frees(WINDOWED, allocator, "free_swa_segment", self._known)
+        own.name_frees(WINDOWED, allocator, "free_swa_segment", self._known_beside)
         own.listeners.append(self._unpair)
 
     def beside(self, main: list[int]) -> list[int]:
@@ -41,7 +41,7 @@ class HostMapping:
         # One that is outside the pool is left for the check on the device.
         return [page if 0 <= page < self._supervisor.pools[1].space.size else 0 for page in found]
 
-    def _known(self, slots: Tensor) -> list[int] | None:
+    def _known_beside(self, slots: Tensor) -> list[int] | None:
         pages = self.beside(self._rows.known(slots) or [])
         return None if NULL_BLOCK in pages else pages
 
@@ -64,7 +64,7 @@ class HostMapping:
 
     def _translate(self, translate: Callable[[Tensor], Tensor], kv_indices: Tensor) -> Tensor:
         mapped = translate(kv_indices)
-        if pages := self._known(kv_indices):
+        if pages := self._known_beside(kv_indices):
             mirrors.put(mapped, mirrors.slots_in(pages, self._size, len(mapped)))
         return mapped
 

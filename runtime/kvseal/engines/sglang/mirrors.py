@@ -72,6 +72,8 @@ class Following(TorchFunctionMode):
 
     def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = call(*args, **kwargs or {})
+        if not args:
+            return result
         if call is Tensor.clone or (call is Tensor.to and result is not args[0]):
             if (mirror := self._source(args[0])) is not None:
                 put(result, mirror)

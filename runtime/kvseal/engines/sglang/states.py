@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from kvseal.engines.contract import Slots, Supervisor
 from kvseal.engines.sglang import mirrors
@@ -37,12 +36,10 @@ class States:
         HYBRID.wrap(rows, "set_mamba_ping_pong_slot", self._note_new_slot)
         HYBRID.wrap(ScheduleBatch, "_collect_deferred_mamba_cow_and_clear", self._note_starts)
 
-    def note_loads(self, loads: Iterable[Any]) -> None:
+    def note_load(self, slots: list[int]) -> None:
         """A state from the store goes to its request's slot, and to another for the tree."""
-        for load in loads:
-            transfers = [one for one in load.pool_transfers or () if one.name == PoolName.MAMBA]
-            slots = [slot for one in transfers for slot in one.device_indices.tolist()]
-            self._loaded_with |= dict.fromkeys(slots, slots)
+        self._supervisor.ledger.spaces[STATES].load_into(slots)
+        self._loaded_with |= dict.fromkeys(slots, slots)
 
     def claim(self, batch: Any) -> bool:
         """Claim the slots that its requests have been given since their last step."""
@@ -73,7 +70,10 @@ class States:
         return used
 
     def _starts(self, batch: Any, nothing: Slots) -> Iterable[Slots]:
-        """The slots that are copied from, copied to, or cleared, as its requests start."""
+        """The slots that are copied from, copied to, or cleared, as its requests start.
+
+        A foreign one becomes the null slot, which is wiped when the violation is contained.
+        """
         copying, cleared, self._sources, self._cleared = self._sources, self._cleared, {}, set()
         for slots, whose in (
             (batch.mamba_cow_src_indices, copying),

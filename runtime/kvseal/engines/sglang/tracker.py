@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.managers.req_types import FINISH_ABORT
+from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from kvseal.engines.contract import (
     PoolSpec,
@@ -88,11 +89,15 @@ class PoolTracker:
     def note_loads(self, loads: Sequence[Any]) -> None:
         """No check comes before a load's write, so its pages are read, whatever the host knows."""
         self._report_moves()
-        size = self._spec.block_size
+        spaces, size = self.supervisor.ledger.spaces, self._spec.block_size
         for load in loads:
-            self._pages.allocate(mirrors.read(load.device_indices, size))
-        if self._states:
-            self._states.note_loads(loads)
+            self._pages.load_into(mirrors.read(load.device_indices, size))
+            transfers = load.pool_transfers or ()
+            for slots in (one.device_indices for one in transfers if one.name == PoolName.SWA):
+                spaces[WINDOWS].load_into(mirrors.read(slots, size))
+            if self._states:
+                states = [one.device_indices for one in transfers if one.name == PoolName.MAMBA]
+                self._states.note_load([slot for one in states for slot in mirrors.read(one, 1)])
 
     def prepare(self, batch: Any) -> list[Slots]:
         """Claim what a batch is about to use, and say what that is in each pool."""
@@ -103,7 +108,7 @@ class PoolTracker:
         table, rows = batch.req_to_token_pool.req_to_token, batch.req_pool_indices
         destinations = batch.out_cache_loc
         # A mixed step takes pages for its prompts, and then for those that decode.
-        taken = self._free[SPACE].taken(calls=1 + batch.forward_mode.is_mixed())
+        taken = self._free[SPACE].pop_taken(calls=1 + batch.forward_mode.is_mixed())
         if self._drafts:
             # Only the device knows how many guesses were right, so a row counts to its very end.
             ends = [one.kv.kv_allocated_len for one in batch.reqs]

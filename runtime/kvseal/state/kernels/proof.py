@@ -155,7 +155,9 @@ def _on_blocks(checks: Checks, made: _Tables) -> list[Numbers]:
     entries = [made.device.upload(made.entries(pool, 1)).int() for pool in (0, 1)]
     facts = np.column_stack([made.rows, made.owners, *made.spans(), *made.spans()])
     check = checks.prepare_blocks([BlockTable(one, made.columns) for one in entries], facts)
-    return [check.launch()(), *map(made.device.download, entries)]
+    first = check.launch()()
+    check.facts[:, 3::2] //= 2  # as between two steps
+    return [first, check.launch()(), *map(made.device.download, entries)]
 
 
 def _on_slots(checks: Checks, made: _Tables) -> list[Numbers]:

@@ -8,6 +8,7 @@ after the proof:
 """
 
 import functools
+import logging
 import math
 from array import array
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ from kvseal.state.kernels.torch_checks import SOUND, Answers, BlockCheck, BlockT
 from kvseal.state.owners import Owners
 from kvseal.state.uploads import Uploads
 
+log = logging.getLogger(__name__)
+
 TILE, WARPS = tl.constexpr(2048), 8
 NONE = tl.constexpr((1 << 63) - 1)
 NO_SUCH_ROW = tl.constexpr(torch_checks.NO_SUCH_ROW)
@@ -34,7 +37,7 @@ ARGUMENTS = ["work", "requests", "pools"]
 class Checks(torch_checks.Checks):
     def __init__(self, by_pool: Sequence[Owners], device: Device) -> None:
         super().__init__(by_pool, device)
-        self._uploads = Uploads(device)
+        self._uploads, self._has_warned = Uploads(device), False
 
     def prepare_blocks(self, tables: Sequence[BlockTable], facts: Numbers) -> BlockCheck:
         if not all(self._is_plain(table.entries, torch.int32) for table in tables):
@@ -43,24 +46,33 @@ class Checks(torch_checks.Checks):
         return self._prepare(confine_blocks, headers, facts, (len(tables), len(facts)))
 
     def confine_slots(self, tables: Sequence[SlotTable], facts: Numbers) -> Answers:
+        if not all(map(self.can_take, tables)):
+            return super().confine_slots(tables, facts)
         headers = []
         for entries, rows, destinations, size, pool, mapping in tables:
             is_wide = entries.dtype is torch.int64
-            others = (rows, destinations) if mapping is None else (rows, destinations, mapping)
-            if not self._is_plain(entries, torch.int64 if is_wide else torch.int32) or not all(
-                self._is_plain(one, torch.int64) for one in others
-            ):
-                return super().confine_slots(tables, facts)
             source, through = (pool, 0) if mapping is None else (0, mapping.data_ptr())
             more = len(entries), size, rows.data_ptr(), destinations.data_ptr(), is_wide, through
             headers.append((*self._header(source, entries), *more, *self._owners_at(pool)))
         return self._prepare(confine_slots, headers, facts, facts[:, :2].shape).launch()
 
+    def can_take(self, table: SlotTable) -> bool:
+        width = torch.int64 if table.entries.dtype is torch.int64 else torch.int32
+        others = table.rows, table.destinations, table.mapping
+        return self._is_plain(table.entries, width) and all(
+            one is None or self._is_plain(one, torch.int64) for one in others
+        )
+
     def _is_plain(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         """Whether a kernel may be given its bare address. Any other tensor is left to torch."""
         is_packed = tensor.stride(-1) == 1 or tensor.size(-1) == 1
         is_usual = tensor.dtype is dtype and tensor.device == self.device.place
-        return (is_usual and is_packed) or not tensor.numel()
+        if (is_usual and is_packed) or not tensor.numel():
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("uses torch for a table of an unusual type or layout, which is slower")
+        return False
 
     def _header(self, pool: int, entries: Tensor) -> tuple[int, ...]:
         return entries.data_ptr(), entries.stride(0), *self._owners_at(pool)
