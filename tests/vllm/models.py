@@ -78,7 +78,7 @@ MODELS = [
     ),
     live("Any with an EAGLE draft", "Draft", "eagle"),
     stand_in(
-        "GLM-5.2, DeepSeek V3.2, Kimi K2.6",
+        "GLM-5.2, DeepSeek V3 and V3.2, Kimi K2.6",
         "MLA, with any indexer and draft",
         "indexer with a draft",
     ),
