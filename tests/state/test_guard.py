@@ -244,11 +244,6 @@ def test_a_table_that_moves_between_two_like_steps_is_checked_where_it_is(rank):
     assert {finding.ticket for finding in rank.step(plan(2))} == {10, 20}
 
 
-def test_so_is_one_that_is_given_other_memory(rank):
-    rank.table.set_(rank.table.flip(0))
-    assert {finding.ticket for finding in rank.step(plan(2))} == {10, 20}
-
-
 def test_a_row_whose_start_moves_on_as_it_grows_may_have_null_blocks_before_it(rank):
     rank.table[0, 0], rank.table[0, 2], rank.lengths[0] = 0, 5, 3
     assert rank.step(plan(2, grants={5: ACME}, spans={"a": (1, 3)})) == []

@@ -111,3 +111,11 @@ class TestADecodeStep:
         assert work(batch=2, rows=1024) == few
         assert (few[1], many[1]) == (2, 8)
         assert many[0] <= 4 * few[0] <= 4 * 300
+
+
+def test_a_table_that_is_given_other_memory_is_checked_there(gpu):
+    rank = Rank(TableGuard, batch=1)
+    before = rank.table.detach()  # whose memory then stays as it is
+    rank.table.set_(before.clone())
+    rank.step()
+    assert rank.acks.collect(2) == []

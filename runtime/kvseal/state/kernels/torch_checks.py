@@ -206,7 +206,6 @@ class _Mapped(NamedTuple):
         requests, at = _each(last - first, len(slots := table.destinations))
         own = _owners_of(slots // self.size, self.by_source) == owners[requests]
         self._look_up(slots * own, owners, requests, at, answers[1])
-        self.mapping[0].zero_()  # where the first pool's check has pointed each foreign slot
 
     def _look_up(
         self, slots: Tensor, owners: Tensor, requests: Tensor, places: Tensor, answers: Tensor
@@ -217,6 +216,7 @@ class _Mapped(NamedTuple):
             mapped, heads, within, self.by_block, owners[requests]
         )
         _first_of_each(requests, foreign, _pack(places, mapped), answers)
+        # That clears slot 0 too, at which the first pool's check points each foreign slot.
         self.mapping.index_fill_(0, slots * foreign, 0)
 
     def _strays(
