@@ -15,7 +15,7 @@ from tests.conformance.steps import (
     evict,
     in_flight,
     scrubbed,
-    steps_of_two_tenants,
+    steps_of_three_tenants,
 )
 from tests.state.rig import NO_GPU
 from tests.support.processes import eventually
@@ -140,13 +140,18 @@ class Blocks:
         assert json.loads(text)["choices"][0][flavour.stop_field] == " "
         eventually(lambda: engine.metric("kvseal_blocks", state="owned") == 1)
 
-    @pytest.mark.parametrize(("batching", "most"), [("Shared", 2), ("PerBoundary", 1)])
+    @pytest.mark.parametrize(("batching", "mixes"), [("Shared", True), ("PerBoundary", False)])
     def test_per_boundary_alone_keeps_two_tenants_out_of_one_step(
-        self, engine, env, batching, most
+        self, engine, env, batching, mixes
     ):
-        steps = steps_of_two_tenants(engine, env, batching)
-        assert max(map(len, steps)) == most
+        steps = steps_of_three_tenants(engine, env, batching)
+        assert (max(map(len, steps)) > 1) == mixes
         assert len(list(itertools.groupby(itertools.chain(*steps)))) > 2
+
+    def test_per_boundary_changes_no_answer(self, engine, env, salt):
+        shared = engine.complete(prompt := tokens(9), salt, max_tokens=12)
+        apply(engine, env, batching="PerBoundary")
+        assert engine.complete(prompt, salt, max_tokens=12).output == shared.output
 
     def test_hits_are_counted_by_tier(self, engine, salt):
         def counts():

@@ -14,7 +14,7 @@ from tests.conformance.steps import (
     counted,
     evict,
     see_a_stale_block_id_stopped,
-    steps_of_two_tenants,
+    steps_of_three_tenants,
 )
 from tests.support.processes import eventually
 from tests.vllm.pod import BLOCK, signed, tokens
@@ -194,7 +194,7 @@ class Restart:
         assert not [secret for secret in (salt, other, "Zebra") if secret in log]
 
     def test_the_second_engine_keeps_tenants_to_their_own_steps_too(self, engine, env):
-        assert max(map(len, steps_of_two_tenants(engine, env, "PerBoundary"))) == 1
+        assert max(map(len, steps_of_three_tenants(engine, env, "PerBoundary"))) == 1
 
     @pytest.mark.ends_engine
     def test_the_second_engine_stops_a_stale_block_id_too(self, engine, env, tenant):

@@ -52,11 +52,14 @@ def in_flight(engine, prompt, salt):
         assert b'"finish_reason":"length"' in stream.read()
 
 
-def steps_of_two_tenants(engine, env, batching):
-    """The requests in each step, while each tenant has one."""
+def steps_of_three_tenants(engine, env, batching):
+    """The requests in each step, while each has one. Two could take turns in a pipeline."""
     apply(engine, env, batching=batching)
     engine.inspect("take_steps")
-    with in_flight(engine, tokens(3), signed(env, "acme")):
+    with (
+        in_flight(engine, tokens(3), signed(env, "acme")),
+        in_flight(engine, tokens(3), signed(env, "orbit")),
+    ):
         engine.complete(tokens(3), signed(env, "zephyr"), max_tokens=3)
     return engine.inspect("take_steps")
 

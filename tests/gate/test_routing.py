@@ -622,7 +622,7 @@ def test_a_draining_gate_finishes_what_it_relays_and_takes_and_makes_no_offer(fl
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_under_load_no_request_runs_twice_or_gets_anothers_reply(fleet, ending):
     """Clients ask the four gates that stay, and some hang up. A fifth gate ends meanwhile."""
-    done, replies = threading.Event(), []
+    done, replies, cut_off = threading.Event(), [], []
 
     def quote(exchange):
         exchange.reply(200, exchange.received.body["messages"][-1]["content"].encode())
@@ -634,8 +634,11 @@ def test_under_load_no_request_runs_twice_or_gets_anothers_reply(fleet, ending):
             connection = fleet.gates[turn % 4].send(body, key=(ACME, ZEPHYR)[number % 2])
             if turn % 7 == 3:
                 connection.close()
-            else:
+                continue
+            try:
                 replies.append((mark, finish(connection)))
+            except http.client.IncompleteRead:  # its gate was killed after the headers
+                cut_off.append(mark)
 
     with fleet.joined() as leaving, ThreadPoolExecutor(16) as clients:
         fleet.settle()
@@ -662,7 +665,7 @@ def test_under_load_no_request_runs_twice_or_gets_anothers_reply(fleet, ending):
     assert max(ran.values()) == 1
     failed = [reply for mark, reply in replies if reply.body != mark.encode()]
     assert {reply.error["code"] for reply in failed} <= {"replica_failed"}
-    assert len(failed) <= (16 if ending == "kill" else 0)
+    assert len(failed) + len(cut_off) <= (16 if ending == "kill" else 0)
 
 
 def test_a_canary_serves_what_comes_to_it_and_nothing_else(fleet, entry):

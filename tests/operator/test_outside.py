@@ -59,6 +59,7 @@ def test_an_operator_installed_elsewhere_reconciles_the_example(space, tmp_path,
     example = yaml.safe_load((CHECKOUT / "examples" / "chat.yaml").read_text())
     # tests/e2e runs its pods, with a real model.
     example["spec"] |= {"replicas": 0, "model": {"uri": "pvc://models/red"}}
+    example["spec"]["rollout"] = {"dryRun": False}  # which no stand-in for a model passes
     space.put_secret("chat-tenants", KEYS)
     space.cluster.apply(example)
     with operating(venv / "bin", space, tmp_path / "log"):

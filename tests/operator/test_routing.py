@@ -1,5 +1,6 @@
 """`gate.routing`, and gates that find one another by the headless Service."""
 
+import math
 import re
 import secrets
 from collections import Counter
@@ -43,10 +44,11 @@ def test_a_service_of_that_name_that_is_not_ours_is_left_alone(simulated):
 
 
 def siblings(space):
-    """How many siblings each pod that is staying has."""
+    """How many siblings each pod that is staying has, or None if it does not route."""
     pods = [pod for pod in space.pods() if "deletionTimestamp" not in pod["metadata"]]
     pages = (space.admin(pod, "/metrics") for pod in pods)
-    return sorted(int(re.search(r"(?m)^kvseal_gate_siblings (\d+)", page)[1]) for page in pages)
+    counts = sorted(float(re.search(r"(?m)^kvseal_gate_siblings (.+)", page)[1]) for page in pages)
+    return [None if math.isnan(count) else count for count in counts]
 
 
 def homes(space, prompts):
@@ -90,4 +92,4 @@ def test_a_fleet_scales_holds_a_canary_and_stops_routing_with_no_failed_request(
         space.edit(rollout={"canary": False}, **NONE)
         space.ready()
         until(lambda: len({space.ask(prompt="one conversation")["pod"] for _ in range(8)}) == 2)
-        assert siblings(space) == [0, 0]
+        assert siblings(space) == [None, None]

@@ -114,7 +114,7 @@ def test_a_hit_from_the_store_gives_the_same_tokens_in_any_group(live, store):
 @pytest.mark.parametrize(("batching", "mixes"), [("Shared", True), ("PerBoundary", False)])
 def test_per_boundary_alone_keeps_tenants_out_of_one_step_on_all_ranks(live, batching, mixes):
     case, engine, env = live
-    apply(engine, env, batching=batching)
+    apply(engine, env)
     prompts = {f"{tenant}{number}": tokens(9) for tenant in "az" for number in range(2)}
 
     def ask(name):
@@ -123,6 +123,7 @@ def test_per_boundary_alone_keeps_tenants_out_of_one_step_on_all_ranks(live, bat
         return said(engine.complete(prompts[name], salt, 60, name, routed_dp_rank=group))
 
     alone = list(map(ask, prompts))
+    apply(engine, env, batching=batching)
     for rank in range(case.groups):
         engine.inspect("take_steps", rank=rank)
     with ThreadPoolExecutor(len(prompts)) as threads:

@@ -174,6 +174,8 @@ class Batching:
         if self._borrowed:
             self._borrowed, rest = False, self._scheduler.running_batch
             self._scheduler.running_batch = whole = _copy(part)
+            # A pipeline would drop this step's tokens only later, and from the part alone.
+            whole.input_ids = None
             if not rest.is_empty():
                 whole.merge_batch(rest)
 

@@ -163,6 +163,7 @@ SCHEDULER = PatchTable(
         "sglang.srt.managers.schedule_batch:ScheduleBatch": {
             "prepare_for_decode(self)": "puts it off until the batch is cut to one boundary",
             "batch_is_full": FAIR,
+            "input_ids": "drops them after a boundary's turn, so the next step fetches its own",
         },
         "sglang.srt.managers.req:Req": {
             "+kvseal": "notes whose the request is",
