@@ -25,12 +25,13 @@ from tests.support.processes import eventually, running
 pytestmark = pytest.mark.engine
 
 # Every command imports argparse. This one never ends, and swallows what is raised in it.
+# Its naps are short: Python handles a signal that comes as a sleep begins only when that ends.
 STUCK_IMPORT = """
 import contextlib, time
 print("importing", flush=True)
 while True:
     with contextlib.suppress(BaseException):
-        time.sleep(60)
+        time.sleep(0.05)
 """
 
 
